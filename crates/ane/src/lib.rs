@@ -1,0 +1,1 @@
+//! The Neural Engine driver interface, and a strict simulator behind it.

@@ -1,0 +1,1 @@
+//! Pretrain and fine-tune Llama and Qwen models on the Apple Neural Engine.

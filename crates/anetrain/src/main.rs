@@ -1,0 +1,3 @@
+//! The `anetrain` command.
+
+fn main() {}

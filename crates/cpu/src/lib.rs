@@ -1,0 +1,1 @@
+//! Runs tensor graphs in fp32 on the CPU.

@@ -1,0 +1,1 @@
+//! Tokenizers, chat templates, dataset readers and batches.

@@ -1,0 +1,1 @@
+//! Statically shaped tensor graphs with reverse-mode autodiff.

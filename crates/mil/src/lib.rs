@@ -1,0 +1,1 @@
+//! MIL programs for the Apple Neural Engine: syntax, weight files and hardware rules.

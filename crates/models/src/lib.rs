@@ -1,0 +1,1 @@
+//! The Llama family as tensor graphs, and its file formats.

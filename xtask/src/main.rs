@@ -1,0 +1,3 @@
+//! Checks and chores that need more than `cargo test`.
+
+fn main() {}
