@@ -1,0 +1,60 @@
+//! The command line. Each command is a module with `Args` and `run(Args) -> anyhow::Result<()>`.
+//!
+//! Commands print through [`output`], and choose an exit status other than 1 through [`exit`].
+
+mod completions;
+mod exit;
+mod interrupt;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain doctor
+  anetrain train --model tiny --data input.txt --out run
+  anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out tuned --lora
+  anetrain chat --model tuned
+  anetrain export --model tuned --format gguf --out tuned.gguf
+
+Exit status: 0 success, 1 failure, 2 bad usage, 130 interrupted.";
+
+/// Pretrain and fine-tune Llama and Qwen models on the Apple Neural Engine
+#[derive(Parser)]
+#[command(name = "anetrain", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+// A command's help is the doc comment of its `Args`, and its examples are that struct's `after_help`.
+#[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "one value exists, once")]
+enum Command {
+    Completions(completions::Args),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Completions(args) => completions::run(args),
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    exit::status(Cli::parse().command.run())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definitions_are_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}
