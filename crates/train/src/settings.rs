@@ -1,0 +1,157 @@
+//! What the user asks for. Whatever is left as `None` gets a default that suits the job.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Where a model comes from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Source {
+    /// A Hugging Face folder or hub id, a run folder, a llama2.c `.bin`, or a preset.
+    pub model: String,
+    /// A PEFT adapter to use, or to go on training.
+    pub adapter: Option<PathBuf>,
+    /// A tokenizer to use in place of the model's.
+    pub tokenizer: Option<String>,
+}
+
+impl Source {
+    /// A model with its own tokenizer and no further adapter.
+    pub fn new(model: impl Into<String>) -> Self {
+        Self { model: model.into(), ..Self::default() }
+    }
+}
+
+/// A LoRA adapter to train. An existing adapter brings its own values, and any given here must agree.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Lora {
+    /// The rank.
+    pub rank: Option<usize>,
+    /// The update is scaled by `alpha / rank`.
+    pub alpha: Option<f64>,
+    /// The projections to adapt, such as `q_proj`; all by default.
+    pub targets: Option<Vec<String>>,
+}
+
+/// The settings that decide which graphs a step runs, and so its memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Shape {
+    /// Rows or windows in a batch.
+    pub batch_size: Option<usize>,
+    /// The length of a window, or the most tokens in a row.
+    pub seq_len: Option<usize>,
+    /// Batches in an update.
+    pub grad_accum: Option<usize>,
+    /// Train an adapter, and leave the model's own weights alone.
+    pub lora: Option<Lora>,
+    /// Compute activations again in the backward pass, to save memory.
+    pub recompute: bool,
+    /// The most tokens that run through the model at once, but never less than one example.
+    pub tokens_per_dispatch: Option<usize>,
+}
+
+/// How the learning rate falls after the warm-up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Schedule {
+    /// Along half a cosine.
+    #[default]
+    Cosine,
+    /// Along a line.
+    Linear,
+    /// Not at all.
+    Constant,
+}
+
+/// The element type of saved weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// IEEE binary32.
+    F32,
+    /// bfloat16.
+    Bf16,
+    /// IEEE binary16.
+    F16,
+}
+
+/// A training job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The model to start from.
+    pub source: Source,
+    /// The file or folder to train on.
+    pub data: PathBuf,
+    /// The run folder.
+    pub out: PathBuf,
+    /// Replace a run that `out` already holds.
+    pub overwrite: bool,
+    /// Batch, length and adapter.
+    pub shape: Shape,
+    /// End after this many updates.
+    pub steps: Option<u64>,
+    /// End after this many passes over the data.
+    pub epochs: Option<f64>,
+    /// End after this much time, with the schedule fitted to it.
+    pub time: Option<Duration>,
+    /// The peak learning rate.
+    pub lr: Option<f64>,
+    /// The last learning rate of a falling schedule.
+    pub min_lr: Option<f64>,
+    /// How the rate falls.
+    pub schedule: Option<Schedule>,
+    /// Updates over which the rate rises to its peak.
+    pub warmup: Option<u64>,
+    /// AdamW's decay, for matrices only.
+    pub weight_decay: Option<f64>,
+    /// AdamW's decay of the mean gradient.
+    pub beta1: Option<f64>,
+    /// AdamW's decay of the mean squared gradient.
+    pub beta2: Option<f64>,
+    /// AdamW's epsilon.
+    pub eps: Option<f64>,
+    /// The longest gradient; 0 turns clipping off.
+    pub clip: Option<f64>,
+    /// Seeds new weights and the order of the data.
+    pub seed: u64,
+    /// Take the examples in file order.
+    pub no_shuffle: bool,
+    /// The file or folder to validate on.
+    pub valid: Option<PathBuf>,
+    /// The share of `data` to hold out; 0 for no validation.
+    pub valid_fraction: Option<f64>,
+    /// Updates between validations; 0 for only the last.
+    pub eval_every: Option<u64>,
+    /// Updates between checkpoints.
+    pub save_every: Option<u64>,
+    /// The longest time between checkpoints.
+    pub save_interval: Option<Duration>,
+    /// How many of the latest checkpoints to keep.
+    pub keep: Option<usize>,
+    /// The element type of the model in the run folder.
+    pub save_dtype: Option<Precision>,
+    /// Prompts to answer before training, at validations and at the end.
+    pub samples: Vec<String>,
+    /// The most tokens in such an answer.
+    pub sample_tokens: Option<usize>,
+    /// Refuse a job that needs more bytes of memory; by default, what the machine has.
+    pub memory_limit_bytes: Option<u64>,
+}
+
+impl Settings {
+    /// A job with every default.
+    pub fn new(model: impl Into<String>, data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
+        Self { source: Source::new(model), data: data.into(), out: out.into(), ..Self::default() }
+    }
+}
