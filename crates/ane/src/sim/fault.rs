@@ -1,0 +1,44 @@
+//! Failures that the simulator rehearses on request.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A failure to rehearse, written `refuse:OP`, `corrupt:OP` or `fail:N`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// Programs with this MIL op do not compile.
+    Refuse(String),
+    /// This MIL op gives finite values that are wrong by tens of percent, and no error.
+    Corrupt(String),
+    /// The evaluation with this number, counted from 1 over the device, fails and leaves its outputs as they were.
+    Fail(u64),
+}
+
+impl FromStr for Fault {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, subject) = text.trim().split_once(':').unwrap_or_default();
+        let subject = subject.trim().to_ascii_lowercase();
+        match kind.to_ascii_lowercase().as_str() {
+            "refuse" => Ok(Self::Refuse(subject)),
+            "corrupt" => Ok(Self::Corrupt(subject)),
+            "fail" => match subject.parse() {
+                Ok(number @ 1..) => Ok(Self::Fail(number)),
+                _ => Err(format!("`fail:` takes the number of an evaluation, from 1, not `{subject}`")),
+            },
+            _ => Err(format!("`{text}` is not a fault; write refuse:OP, corrupt:OP or fail:N")),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refuse(op) => write!(f, "refuse:{op}"),
+            Self::Corrupt(op) => write!(f, "corrupt:{op}"),
+            Self::Fail(number) => write!(f, "fail:{number}"),
+        }
+    }
+}

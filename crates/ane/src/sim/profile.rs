@@ -1,0 +1,109 @@
+//! Everything in which one simulated chip differs from another.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Chip, ROW_ALIGN_BYTES};
+
+/// The smallest magnitude that a matrix product cannot hold (R25).
+#[allow(dead_code)]
+pub(crate) const PRODUCT_LIMIT: f32 = 32768.0;
+/// The largest magnitude that survives the narrow paths of R20 and R41.
+#[allow(dead_code)]
+pub(crate) const NARROW_LIMIT: f32 = 4094.0;
+/// The worst absolute error reported for the sigmoid table.
+pub(crate) const SIGMOID_ERROR: f32 = 0.0034;
+
+/// Where a result halfway between two fp16 values goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rounding {
+    /// Away from zero: 2049 gives 2050.
+    TiesAway,
+    /// To the even neighbour: 2049 gives 2048.
+    TiesEven,
+}
+
+/// How the simulator behaves: as a chip is reported to, or as `doctor` saw one Mac behave.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The generation whose rules decide what compiles.
+    pub chip: Chip,
+    /// How results are rounded to fp16.
+    pub rounding: Rounding,
+    /// Whether matrix products take subnormal operands and results as zero.
+    pub flushes_subnormals: bool,
+    /// The sigmoid table's worst absolute error. The other tables' errors scale with it, and 0 is exact.
+    pub sigmoid_error: f32,
+    /// R3: whether ports are bound in alphabetical order, and not in the order of the text.
+    pub alphabetical_ports: bool,
+    /// R4: whether outputs are zeros unless input sizes ascend and output sizes descend.
+    pub needs_ordered_port_sizes: bool,
+    /// R5: the multiple of bytes at which each row of a port starts.
+    pub row_align_bytes: usize,
+    /// R19: whether a concat of several slices at last-axis offsets takes the wrong elements.
+    pub concat_misreads_slices: bool,
+    /// R20: whether a slice at a last-axis offset turns magnitudes above 4094 into infinity.
+    pub slices_overflow: bool,
+    /// R24: whether a matmul gives zeros unless its contraction is a multiple of 32.
+    pub needs_aligned_contraction: bool,
+    /// R25: whether a product is infinite once a partial sum reaches 32768.
+    pub products_overflow: bool,
+    /// R30: whether `scaled_dot_product_attention` ignores its mask.
+    pub attention_ignores_mask: bool,
+    /// R41: whether activations above 4094 are infinite in a matmul with baked int8 weights.
+    pub int8_activations_overflow: bool,
+    /// R44: how many programs can be loaded at once.
+    pub max_programs: usize,
+    /// MIL ops that do not compile, whatever the rules say.
+    pub refused_ops: Vec<String>,
+    /// MIL ops that give wrong values.
+    pub corrupt_ops: Vec<String>,
+    /// Numbers of disputed rules whose breach does not compile here.
+    pub enforced_rules: Vec<u8>,
+    /// Numbers of rules whose breach compiles here all the same.
+    pub waived_rules: Vec<u8>,
+}
+
+impl Profile {
+    /// The chip as published measurements describe it. Where it was not measured it has the faults of the
+    /// generation before. Faults that one source reports and others contradict (R4, R24) are off.
+    pub fn new(chip: Chip) -> Self {
+        let before_m4 = matches!(chip, Chip::M1 | Chip::M2 | Chip::M3);
+        Self {
+            chip,
+            rounding: if chip == Chip::M1 { Rounding::TiesEven } else { Rounding::TiesAway },
+            flushes_subnormals: matches!(chip, Chip::M1 | Chip::M2),
+            sigmoid_error: SIGMOID_ERROR,
+            alphabetical_ports: true,
+            needs_ordered_port_sizes: false,
+            row_align_bytes: ROW_ALIGN_BYTES,
+            concat_misreads_slices: before_m4,
+            slices_overflow: before_m4,
+            needs_aligned_contraction: false,
+            products_overflow: true,
+            attention_ignores_mask: true,
+            int8_activations_overflow: true,
+            // The lowest of the reported caps, which run from 119 to 169.
+            max_programs: 119,
+            refused_ops: Vec::new(),
+            corrupt_ops: Vec::new(),
+            enforced_rules: Vec::new(),
+            waived_rules: Vec::new(),
+        }
+    }
+}
+
+/// The M1, which is the strictest.
+impl Default for Profile {
+    fn default() -> Self {
+        Self::new(Chip::M1)
+    }
+}
+
+impl From<Chip> for Profile {
+    fn from(chip: Chip) -> Self {
+        Self::new(chip)
+    }
+}
