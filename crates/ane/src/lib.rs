@@ -3,6 +3,7 @@
 //! A [`Device`] loads MIL text as a [`Program`] and allocates [`Surface`]s, which are bound to the program's
 //! [`Port`]s for each evaluation. A Mac and the simulator get the same text and the same bytes.
 
+mod cache;
 mod chip;
 mod device;
 pub mod driver;
@@ -12,6 +13,7 @@ mod program;
 mod sim;
 mod surface;
 
+pub use cache::{Cache, Usage as CacheUsage};
 pub use chip::Chip;
 pub use device::{Counters, Device, DeviceInfo};
 pub use error::{Error, Result};
