@@ -1,1 +1,41 @@
 //! MIL programs for the Apple Neural Engine: syntax, weight files and hardware rules.
+//!
+//! A [`Program`] is the syntax tree of MIL text. A [`Builder`] makes one and `to_string` prints it.
+//! [`Typed`] is one function with its names resolved and its types verified, ready to be run.
+//!
+//! ```
+//! use anetrain_mil::{Builder, DType, Typed};
+//!
+//! let b = Builder::new();
+//! let x = b.input("x", DType::Fp16, &[1, 1, 128, 64]);
+//! let w = b.input("w", DType::Fp16, &[1, 1, 64, 256]);
+//! let y = b.mul(b.matmul(x, w, false, false), 0.5);
+//! let program = b.finish(&[("y", y)]);
+//!
+//! assert!(program.to_string().contains("tensor<fp16, [1, 1, 128, 256]> y = mul("));
+//! assert_eq!(Typed::new(&program.functions[0])?.steps.len(), 2);
+//! # Ok::<(), anetrain_mil::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod builder;
+mod chip;
+mod decode;
+mod emit;
+mod infer;
+mod op;
+mod print;
+mod syntax;
+mod typed;
+mod types;
+
+pub use builder::{Builder, IntoOperand, Var};
+pub use chip::{Chip, UnknownChip};
+pub use emit::Ordered;
+pub use op::{Binary, Conv, GeluMode, Op, Reduce, Slice, Unary};
+pub use syntax::{
+    Argument, Attribute, AttributeValue, Binding, Block, Data, Error, Function, Literal, Operand, Program,
+    Span, Statement,
+};
+pub use typed::{Step, Typed, Value, ValueId};
+pub use types::{DType, Form, Type};
