@@ -1,9 +1,8 @@
 //! `anetrain completions`.
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Cli, output};
+use super::{definition, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,6 +20,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "anetrain", &mut script);
+    clap_complete::generate(args.shell, &mut definition(), "anetrain", &mut script);
     output::text(&String::from_utf8(script)?)
 }

@@ -3,13 +3,19 @@
 //! Commands print through [`output`], and choose an exit status other than 1 through [`exit`].
 
 mod completions;
+mod config;
+mod curve;
 mod exit;
+mod format;
 mod interrupt;
+mod logs;
 mod output;
+mod progress;
+mod report;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,12 +39,14 @@ struct Cli {
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "one value exists, once")]
 enum Command {
+    Report(report::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Report(args) => report::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }
@@ -46,15 +54,23 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    exit::status(Cli::parse().command.run())
+    exit::status(parse().and_then(Command::run))
+}
+
+/// Every command and flag.
+fn definition() -> clap::Command {
+    config::declare(Cli::command())
+}
+
+fn parse() -> anyhow::Result<Command> {
+    let args = config::expand(&definition(), std::env::args_os().collect())?;
+    Ok(Cli::from_arg_matches(&definition().get_matches_from(args))?.command)
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     #[test]
     fn the_definitions_are_consistent() {
-        super::Cli::command().debug_assert();
+        super::definition().debug_assert();
     }
 }

@@ -13,6 +13,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Context;
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
+/// Whether a progress picture lies below the cursor, to be erased before anything else is printed.
+static PICTURE: AtomicBool = AtomicBool::new(false);
 
 /// Prints a result and a newline.
 pub fn line(result: impl Display) -> anyhow::Result<()> {
@@ -26,6 +28,7 @@ pub fn json(result: &impl serde::Serialize) -> anyhow::Result<()> {
 
 /// Prints part of a result at once. A file or a pipe gets the exact text.
 pub fn text(result: &str) -> anyhow::Result<()> {
+    erase_picture();
     let mut out = io::stdout().lock();
     let result = if out.is_terminal() { harmless(result) } else { Cow::Borrowed(result) };
     match out.write_all(result.as_bytes()).and_then(|()| out.flush()) {
@@ -68,6 +71,24 @@ fn labelled(label: &str, style: &str, message: &str) {
 
 /// Writes our own text, escape sequences included, to standard error.
 pub fn to_stderr(text: &str) {
+    erase_picture();
+    write_stderr(text);
+}
+
+/// Writes a frame that ends with the cursor back above it.
+pub fn draw_picture(frame: &str) {
+    write_stderr(frame);
+    PICTURE.store(true, Ordering::Relaxed);
+}
+
+/// Erases the last frame, if it is still there.
+pub fn erase_picture() {
+    if PICTURE.swap(false, Ordering::Relaxed) {
+        write_stderr("\r\x1b[J");
+    }
+}
+
+fn write_stderr(text: &str) {
     // A run outlives its terminal or log reader, and there is nowhere left to report that they are gone.
     let _ = io::stderr().write_all(text.as_bytes());
 }

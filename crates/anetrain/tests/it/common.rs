@@ -22,7 +22,7 @@ pub fn command(dir: impl AsRef<Path>, args: &[&str]) -> Command {
 
 /// Runs the binary in `dir` to its end.
 pub fn anetrain(dir: impl AsRef<Path>, args: &[&str]) -> Finished {
-    Finished::from(command(dir, args).output().expect("the binary starts"))
+    Finished::from(command(&dir, args).output().expect("the binary starts"))
 }
 
 /// What a finished command left.

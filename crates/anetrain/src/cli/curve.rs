@@ -1,0 +1,122 @@
+//! A quantity over a run's steps, in memory that does not grow with the run.
+
+use anetrain_train::{Update, Validation};
+
+const MOST_POINTS: usize = 1024;
+
+/// The values of some neighbouring steps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Point {
+    /// Their mean step.
+    pub step: f64,
+    pub mean: f64,
+    pub low: f64,
+    pub high: f64,
+    count: u64,
+}
+
+impl Point {
+    fn merge(self, other: Self) -> Self {
+        let count = self.count + other.count;
+        let weight = other.count as f64 / count as f64;
+        Self {
+            step: self.step + (other.step - self.step) * weight,
+            mean: self.mean * (1.0 - weight) + other.mean * weight,
+            low: self.low.min(other.low),
+            high: self.high.max(other.high),
+            count,
+        }
+    }
+}
+
+/// Points that each cover `2^halvings` values.
+#[derive(Clone, Debug, Default)]
+pub struct Curve {
+    points: Vec<Point>,
+    halvings: u32,
+}
+
+impl Curve {
+    /// Adds a value, unless it is one that no axis could show.
+    pub fn push(&mut self, step: u64, value: f64) {
+        if !(value as f32).is_finite() {
+            return;
+        }
+        let point = Point { step: step as f64, mean: value, low: value, high: value, count: 1 };
+        match self.points.last_mut() {
+            Some(last) if last.count < 1 << self.halvings => *last = last.merge(point),
+            _ => self.points.push(point),
+        }
+        if self.points.len() > MOST_POINTS {
+            self.points = self.points(MOST_POINTS);
+            self.halvings += 1;
+        }
+    }
+
+    /// The curve in at most `most` points.
+    pub fn points(&self, most: usize) -> Vec<Point> {
+        let run = self.points.len().div_ceil(most.max(1)).max(1);
+        self.points.chunks(run).filter_map(|run| run.iter().copied().reduce(Point::merge)).collect()
+    }
+}
+
+/// The curves that the dashboard and the report draw.
+#[derive(Clone, Debug, Default)]
+pub struct Curves {
+    pub loss: Curve,
+    pub valid_loss: Curve,
+    pub grad_norm: Curve,
+    pub lr: Curve,
+    pub tokens_per_s: Curve,
+    pub ane_percent: Curve,
+    pub loss_scale: Curve,
+    pub memory_mb: Curve,
+    pub last: Option<Update>,
+    pub last_valid: Option<Validation>,
+    pub best_valid: Option<Validation>,
+    pub skipped: u64,
+    pub tokens: u64,
+}
+
+impl Curves {
+    pub fn update(&mut self, update: &Update) {
+        let step = update.step;
+        self.loss.push(step, update.loss);
+        self.grad_norm.push(step, update.grad_norm);
+        self.lr.push(step, update.lr);
+        self.tokens_per_s.push(step, update.tokens_per_s);
+        self.ane_percent.push(step, update.ane_share.map_or(f64::NAN, |share| 100.0 * share));
+        self.loss_scale.push(step, update.loss_scale.unwrap_or(f64::NAN));
+        self.memory_mb.push(step, update.memory_bytes.map_or(f64::NAN, |bytes| bytes as f64 / 1e6));
+        self.skipped += u64::from(update.skipped);
+        self.tokens = self.tokens.saturating_add(update.tokens);
+        self.last = Some(update.clone());
+    }
+
+    pub fn validation(&mut self, validation: &Validation) {
+        self.valid_loss.push(validation.step, validation.valid_loss);
+        if validation.valid_loss < self.best_valid.as_ref().map_or(f64::INFINITY, |best| best.valid_loss) {
+            self.best_valid = Some(validation.clone());
+        }
+        self.last_valid = Some(validation.clone());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_curve_stays_small_and_keeps_its_spike() {
+        let mut curve = Curve::default();
+        for step in 1..=100_000 {
+            curve.push(step, if step == 54_321 { 1e6 } else { step as f64 });
+        }
+        curve.push(100_001, f64::NAN);
+        assert!((MOST_POINTS / 2..=MOST_POINTS).contains(&curve.points.len()));
+        let [whole] = curve.points(1)[..] else { panic!("one point was asked for") };
+        assert_eq!((whole.low, whole.high, whole.count), (1.0, 1e6, 100_000));
+        assert!((whole.step - 50_000.5).abs() < 1e-6);
+        assert!((whole.mean - (50_000.5 + (1e6 - 54_321.0) / 1e5)).abs() < 1e-6);
+    }
+}

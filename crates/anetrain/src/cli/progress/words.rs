@@ -1,0 +1,110 @@
+//! Events in words.
+
+use anetrain_train::{Progress, Sample, Saved, Summary, Unit, Update, Validation};
+
+use crate::cli::format::{bytes, count, duration, number, short_count};
+
+/// The job, as labelled lines.
+pub fn summary(job: &Summary) -> Vec<(&'static str, String)> {
+    let of = |limit: Option<u64>, what| limit.map_or(String::new(), |n| format!(" of {} {what}", bytes(n)));
+    let mut lines = job_lines(job);
+    lines.push((
+        "Memory",
+        format!("about {}{}", bytes(job.memory_bytes), of(job.memory_limit_bytes, "available")),
+    ));
+    let disk = format!("up to {}{}", bytes(job.disk_bytes), of(job.disk_free_bytes, "free"));
+    lines.push(("Disk", format!("{disk}, in {}", job.out.display())));
+    if job.first_step > 0 {
+        lines.push(("Resuming", format!("after update {}", count(job.first_step))));
+    }
+    if let Some(seconds) = job.seconds_left {
+        lines.push(("Finish", format!("in about {} (predicted)", duration(seconds))));
+    }
+    lines
+}
+
+/// The lines of [`summary`] that still hold once the run is over.
+pub fn job_lines(job: &Summary) -> Vec<(&'static str, String)> {
+    let mut model = format!("{}, {} parameters; {}", job.model, short_count(job.parameters), job.job);
+    if job.trainable_parameters != job.parameters {
+        model += &format!(", {} trained", short_count(job.trainable_parameters));
+    }
+    let held_out = if job.valid_examples == 0 { "none".into() } else { count(job.valid_examples) };
+    let (examples, kind) = (count(job.train_examples), &job.example_kind);
+    let data = format!(
+        "{}: {examples} {kind}, {} tokens; {held_out} held out",
+        job.data,
+        short_count(job.train_tokens)
+    );
+    let device =
+        if job.ranks > 1 { format!("{}, {} ranks", job.device, job.ranks) } else { job.device.clone() };
+    vec![
+        ("Model", model),
+        ("Data", data),
+        ("Device", device),
+        ("Updates", updates(job)),
+        ("Rate", format!("{:.2e}, {}", job.lr, job.schedule)),
+    ]
+}
+
+fn updates(job: &Summary) -> String {
+    let steps = job.steps.map_or("until the time is up".into(), count);
+    let epochs = job.epochs.map_or(String::new(), |epochs| format!(" ({} epochs)", number(epochs)));
+    let batches = if job.grad_accum > 1 { format!("{} × ", job.grad_accum) } else { String::new() };
+    let up_to = if job.example_kind == "rows" { "up to " } else { "" };
+    let (batch, kind, length) = (job.batch_size, &job.example_kind, job.seq_len);
+    format!("{steps}{epochs}, each {batches}{batch} {kind} of {up_to}{length} tokens")
+}
+
+/// Labelled lines, aligned.
+pub fn table(lines: &[(&str, String)]) -> String {
+    lines.iter().map(|(label, text)| format!("{label:<9}{text}")).collect::<Vec<_>>().join("\n")
+}
+
+/// `step 12/300`.
+pub fn step(step: u64, steps: Option<u64>) -> String {
+    steps.map_or(format!("step {step}"), |steps| format!("step {step}/{steps}"))
+}
+
+pub fn update(update: &Update, steps: Option<u64>) -> String {
+    let Update { loss, lr, .. } = update;
+    let (norm, speed) = (number(update.grad_norm), number(update.tokens_per_s));
+    let mut line = format!(
+        "{}  loss {loss:.4}  grad norm {norm}  lr {lr:.2e}  {speed} tokens/s",
+        step(update.step, steps)
+    );
+    if let Some(share) = update.ane_share {
+        line += &format!("  ANE {:.0}%", 100.0 * share);
+    }
+    if let Some(seconds) = update.seconds_left.filter(|_| Some(update.step) != steps) {
+        line += &format!("  {} left", duration(seconds));
+    }
+    if update.skipped {
+        line += "  (skipped)";
+    }
+    line
+}
+
+pub fn validation(validation: &Validation) -> String {
+    let best = if validation.best && validation.step > 0 { "  (best so far)" } else { "" };
+    format!("step {}  validation loss {:.4}{best}", validation.step, validation.valid_loss)
+}
+
+/// Indented, so that a model's text cannot pass for a line of ours.
+pub fn sample(sample: &Sample) -> String {
+    let text: String = sample.text.lines().map(|line| format!("\n  | {line}")).collect();
+    format!("step {}  sample for {:?}{text}", sample.step, sample.prompt)
+}
+
+pub fn saved(saved: &Saved) -> String {
+    format!("step {}  saved {} ({})", saved.step, saved.path.display(), bytes(saved.bytes))
+}
+
+pub fn task(progress: &Progress) -> String {
+    let amount = if progress.unit == Unit::Bytes { bytes } else { count };
+    match (progress.done, progress.total) {
+        (done, Some(total)) => format!("{}: {} of {}", progress.task, amount(done), amount(total)),
+        (0, None) => progress.task.clone(),
+        (done, None) => format!("{}: {}", progress.task, amount(done)),
+    }
+}
