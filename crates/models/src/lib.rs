@@ -1,1 +1,48 @@
-//! The Llama family as tensor graphs, and its file formats.
+//! The Llama family as tensor graphs, and its file formats. This crate knows no device.
+//!
+//! [`Model::open`] finds a model without touching its weights, which is enough to build and plan graphs.
+//! [`Model::load`] reads the weights, and [`Model::save`] writes them for transformers or PEFT.
+//!
+//! ```
+//! use anetrain_graph::{Input, reference};
+//! use anetrain_models::{Hub, Model, Tuning};
+//!
+//! let model = Model::open("tiny", None, &Hub::from_env())?;
+//! let params = model.load(Tuning::Frozen, 0)?;
+//! let graph = model.loss_graph(params.schema(), 1, 2, None);
+//! let feed = [
+//!     ("ids", Input::Index(&[104, 105])),
+//!     ("positions", Input::Index(&[0, 1])),
+//!     ("targets", Input::Index(&[105, -1])),
+//! ];
+//! let loss = reference::evaluate(&graph, &params, &feed).output("loss")[0];
+//! // Random weights give every token about the same chance.
+//! assert!((loss - (model.config().vocab as f64).ln()).abs() < 1.0);
+//! # Ok::<(), anetrain_models::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod checkpoint;
+mod config;
+mod dtype;
+mod error;
+mod files;
+mod hub;
+mod llama;
+mod llama2c;
+mod lora;
+mod model;
+mod preset;
+mod resolve;
+mod rope;
+mod save;
+mod tensor_file;
+
+pub use config::{Architecture, Config};
+pub use dtype::Dtype;
+pub use error::{Error, Result};
+pub use hub::{Download, Hub};
+pub use lora::{Lora, PROJECTIONS};
+pub use model::{Model, Tuning};
+pub use preset::PRESETS;
+pub use save::copy_tokenizer;

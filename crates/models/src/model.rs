@@ -1,0 +1,202 @@
+//! A model that has been found and checked, and whose weights are read on demand.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anetrain_graph::{Data, ParamInfo, Params, Schema};
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::files::{Fields, Object};
+use crate::{Config, Dtype, Lora, hub, preset};
+
+/// Which parameters are trained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tuning {
+    /// None. Weights stay in their stored type, with any adapter beside them.
+    Frozen,
+    /// All, in f32. Any adapter is merged into them first.
+    Full,
+    /// The adapter's, in f32. The base weights stay in their stored type.
+    Lora,
+}
+
+/// Where the base weights come from.
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    Preset,
+    /// A Hugging Face folder or a llama2.c file.
+    Local(PathBuf),
+    Hub(Box<hub::Snapshot>),
+}
+
+/// A base model and perhaps an adapter, without their weights. See [`Model::open`].
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// What finds the base again from any directory: a preset, a hub id or an absolute path.
+    pub(crate) base_name: String,
+    pub(crate) origin: Origin,
+    pub(crate) config: Config,
+    /// Empty until a hub model's weights are fetched.
+    pub(crate) checkpoint: OnceLock<Checkpoint>,
+    pub(crate) lora: Option<Lora>,
+    pub(crate) tokenizer: Option<PathBuf>,
+    /// The contents of `generation_config.json`.
+    pub(crate) generation: Object,
+    pub(crate) stop_ids: Vec<u32>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Model {
+    /// Its sizes.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Its adapter, if it has one.
+    pub fn lora(&self) -> Option<&Lora> {
+        self.lora.as_ref()
+    }
+
+    /// A name under which [`Model::open`] finds the base from any directory: a preset's name, a hub id
+    /// or an absolute path.
+    pub fn base_name(&self) -> &str {
+        &self.base_name
+    }
+
+    /// Whether its weights are random.
+    pub fn is_preset(&self) -> bool {
+        matches!(self.origin, Origin::Preset)
+    }
+
+    /// The folder that holds its tokenizer files, or the tokenizer file beside a llama2.c model.
+    pub fn tokenizer_path(&self) -> Option<&Path> {
+        self.tokenizer.as_deref()
+    }
+
+    /// The ids at which generation stops, from `config.json` and `generation_config.json`.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.stop_ids
+    }
+
+    /// What the user should be told about how the model was found.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Settings of the model's files that training does not apply, for the user to be told.
+    pub fn training_warnings(&self) -> Vec<String> {
+        let adapter = self.lora.as_ref().map(|lora| (&lora.raw, "lora_dropout"));
+        let dropout = |(settings, key): (&Object, &str)| {
+            let rate = Fields(settings).get(key)?.as_f64().filter(|&rate| rate > 0.0)?;
+            Some(format!("`{key}` is {rate}, but training applies no dropout"))
+        };
+        [Some((&self.config.raw, "attention_dropout")), adapter]
+            .into_iter()
+            .flatten()
+            .filter_map(dropout)
+            .collect()
+    }
+
+    /// Fits a preset to a tokenizer of `vocab` tokens, with its ids that start and end a text.
+    pub fn set_vocabulary(&mut self, vocab: usize, bos: Option<u32>, eos: Option<u32>) -> Result<()> {
+        if !self.is_preset() {
+            return Err(Error::Request(format!(
+                "{} has weights, so its vocabulary is fixed",
+                self.base_name
+            )));
+        }
+        let config = Config { vocab, bos, eos: eos.into_iter().collect(), ..self.config.clone() };
+        config.validate().map_err(Error::Request)?;
+        self.stop_ids.clone_from(&config.eos);
+        self.config = config;
+        Ok(())
+    }
+
+    /// Raises the `max_position_embeddings` that is saved to at least `positions`.
+    pub fn extend_positions(&mut self, positions: usize) {
+        self.config.max_positions = self.config.max_positions.max(positions);
+    }
+
+    /// Adds ids at which generation stops, such as a chat template's end of turn. They are saved too.
+    pub fn add_stop_ids(&mut self, ids: &[u32]) {
+        for id in ids {
+            if !self.stop_ids.contains(id) && (*id as usize) < self.config.vocab {
+                self.stop_ids.push(*id);
+            }
+        }
+    }
+
+    /// Adds a new adapter. Each of `targets` is one of [`PROJECTIONS`](crate::PROJECTIONS), with or
+    /// without `_proj`, or `attention`, `mlp` or `all`. No targets means all.
+    pub fn add_lora(&mut self, rank: usize, alpha: f64, targets: &[String]) -> Result<()> {
+        if self.lora.is_some() {
+            return Err(Error::Request("the model already has an adapter; export it to add another".into()));
+        }
+        self.lora = Some(Lora::new(&self.config, rank, alpha, targets).map_err(Error::Request)?);
+        Ok(())
+    }
+
+    /// The parameters that [`Model::load`] gives, in the same order. It reads and fetches nothing.
+    pub fn schema(&self, tuning: Tuning) -> Schema {
+        let mut schema = Schema::default();
+        for (name, shape) in self.config.tensors() {
+            let stored = self.checkpoint.get().map_or(self.config.dtype, |c| c.dtype(&name));
+            let trainable = tuning == Tuning::Full;
+            let element_bytes = if trainable { 4 } else { stored.bytes() };
+            schema.declare(ParamInfo { name, shape, trainable, element_bytes });
+        }
+        for (name, shape) in self.lora.iter().filter(|_| tuning != Tuning::Full).flat_map(Lora::tensors) {
+            schema.declare(ParamInfo { name, shape, trainable: tuning == Tuning::Lora, element_bytes: 4 });
+        }
+        schema
+    }
+
+    /// Downloads a hub model's weights unless they are cached, and checks that the model has weights.
+    /// [`Model::load`] does this too.
+    pub fn fetch_weights(&self) -> Result<()> {
+        let folder = match &self.origin {
+            _ if self.checkpoint.get().is_some() => return Ok(()),
+            Origin::Preset => return Ok(()),
+            Origin::Local(folder) => folder.as_path(),
+            Origin::Hub(snapshot) => snapshot.fetch_weights()?,
+        };
+        let Some(checkpoint) = Checkpoint::open(folder, &self.config)? else {
+            let pickled =
+                ["pytorch_model.bin", "pytorch_model.bin.index.json"].iter().any(|f| folder.join(f).exists());
+            let hint =
+                if pickled { "; its pytorch_model.bin is a pickle, so save it as safetensors" } else { "" };
+            return Err(Error::file(folder, format!("has no weights: model.safetensors is missing{hint}")));
+        };
+        self.checkpoint.get_or_init(|| checkpoint);
+        Ok(())
+    }
+
+    /// Reads the weights, one tensor at a time. `seed` decides a preset's and a new adapter's.
+    pub fn load(&self, tuning: Tuning, seed: u64) -> Result<Params> {
+        if tuning == Tuning::Lora && self.lora.is_none() {
+            return Err(Error::Request("the model has no adapter to train".into()));
+        }
+        let (mut params, full) = (Params::default(), tuning == Tuning::Full);
+        for (name, shape) in self.config.tensors() {
+            let base = self.base_tensor(&name, &shape, full, seed)?;
+            let merged =
+                self.lora.as_ref().filter(|_| full).map(|lora| lora.merged(&name, &base)).transpose()?;
+            params.insert(&name, &shape, merged.flatten().map_or(base, Data::F32), full);
+        }
+        if let Some(lora) = self.lora.as_ref().filter(|_| !full) {
+            for (name, shape) in lora.tensors() {
+                params.insert(&name, &shape, lora.factor(&name, &shape, seed)?, tuning == Tuning::Lora);
+            }
+        }
+        Ok(params)
+    }
+
+    pub(crate) fn base_tensor(&self, name: &str, shape: &[usize], trained: bool, seed: u64) -> Result<Data> {
+        self.fetch_weights()?;
+        match self.checkpoint.get() {
+            Some(checkpoint) => checkpoint.read(name, &self.config),
+            None => preset::initial(name, shape, if trained { Dtype::F32 } else { self.config.dtype }, seed),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Writing the folders that transformers and PEFT load.
+
+use std::fs;
+use std::path::Path;
+
+use anetrain_graph::{Data, Params};
+
+use crate::config::id_or_list;
+use crate::error::{At, Error, Result};
+use crate::files::{write_file, write_json};
+use crate::lora::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+use crate::model::Origin;
+use crate::resolve::{CONFIG, GENERATION_CONFIG};
+use crate::tensor_file::{self, WEIGHTS};
+use crate::{Dtype, Lora, Model};
+
+/// The files that make up a tokenizer and its chat template.
+pub(crate) const TOKENIZER_FILES: [&str; 10] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.model",
+    "tokenizer.bin",
+    "vocab.json",
+    "merges.txt",
+];
+
+/// Where an adapter trained on a preset keeps its base, which exists nowhere else.
+const PRESET_BASE: &str = "base";
+
+impl Model {
+    /// Writes what [`Model::load`] gave, with its present values: an adapter for PEFT if `params` has
+    /// one, else a model for transformers. Each file appears whole or not at all.
+    ///
+    /// Tokenizer files are the caller's to add; see [`copy_tokenizer`].
+    pub fn save(&self, params: &Params, folder: &Path, dtype: Dtype) -> Result<()> {
+        let in_params =
+            |lora: &&Lora| lora.tensors().iter().any(|(name, _)| params.schema().find(name).is_some());
+        let Some(lora) = self.lora.as_ref().filter(in_params) else {
+            return self.write_folder(folder, dtype, |name, shape| tensor(params, name, shape));
+        };
+        let mut settings = lora.raw.clone();
+        let (base, revision) = match &self.origin {
+            Origin::Preset => {
+                let base = folder.join(PRESET_BASE);
+                self.write_folder(&base, self.config.dtype, |name, shape| tensor(params, name, shape))?;
+                (PRESET_BASE, None)
+            }
+            Origin::Hub(snapshot) => (snapshot.id(), snapshot.revision()),
+            Origin::Local(_) => (self.base_name.as_str(), None),
+        };
+        settings.insert("base_model_name_or_path".into(), base.into());
+        settings.insert("revision".into(), revision.into());
+        settings.insert("lora_dropout".into(), 0.0.into());
+        let weights = folder.join(ADAPTER_WEIGHTS);
+        tensor_file::write(&weights, &lora.tensors(), dtype, |name, shape| tensor(params, name, shape))?;
+        self.write_generation_config(folder)?;
+        write_json(&folder.join(ADAPTER_CONFIG), settings)
+    }
+
+    /// The config comes last, so that a folder that has one has the rest.
+    pub(crate) fn write_folder<D: std::borrow::Borrow<Data>>(
+        &self,
+        folder: &Path,
+        dtype: Dtype,
+        tensor: impl FnMut(&str, &[usize]) -> Result<D>,
+    ) -> Result<()> {
+        tensor_file::write(&folder.join(WEIGHTS), &self.config.tensors(), dtype, tensor)?;
+        self.write_generation_config(folder)?;
+        write_json(&folder.join(CONFIG), self.config.to_json(dtype))
+    }
+
+    fn write_generation_config(&self, folder: &Path) -> Result<()> {
+        let mut settings = self.generation.clone();
+        // With this mark, transformers would let config.json override the stop ids.
+        settings.shift_remove("_from_model_config");
+        if let Some(bos) = self.config.bos {
+            settings.entry("bos_token_id").or_insert(bos.into());
+        }
+        settings.insert("eos_token_id".into(), id_or_list(&self.stop_ids));
+        write_json(&folder.join(GENERATION_CONFIG), settings)
+    }
+}
+
+fn tensor<'p>(params: &'p Params, name: &str, shape: &[usize]) -> Result<&'p Data> {
+    let schema = params.schema();
+    match schema.find(name).filter(|&id| schema.info(id).shape == shape).map(|id| params.data(id)) {
+        Some(Data::I8(_)) => Err(Error::Request(format!("{name} is quantized and cannot be saved"))),
+        Some(data) => Ok(data),
+        None => Err(Error::Request(format!("the parameters to save have no {name} of shape {shape:?}"))),
+    }
+}
+
+/// Copies whichever tokenizer and chat template files the folder `from` has into the folder `to`.
+pub fn copy_tokenizer(from: &Path, to: &Path) -> Result<()> {
+    for name in TOKENIZER_FILES.into_iter().filter(|name| from.join(name).is_file()) {
+        let source = from.join(name);
+        write_file(&to.join(name), &fs::read(&source).at(&source)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,179 @@
+//! Tensors that lie in files: safetensors headers, and reading one tensor at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use anetrain_graph::Data;
+use serde_json::json;
+
+use crate::Dtype;
+use crate::dtype::{CHUNK, bytes_of, bytes_of_mut, first_non_finite};
+use crate::error::{At, Error, Result};
+use crate::files::{Fields, Object, Staged, parse_object, read_json};
+
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+
+/// The largest safetensors header that is read. One with 10,000 tensors is about 1 MB.
+const MAX_HEADER_BYTES: u64 = 16 << 20;
+
+/// Where one tensor lies.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub path: PathBuf,
+    pub offset_bytes: u64,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+pub(crate) type Tensors = BTreeMap<String, Stored>;
+
+impl Stored {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Reads the tensor straight into its own buffer, and refuses infinities and NaNs.
+    pub fn read(&self, name: &str) -> Result<Data> {
+        let mut data = self.dtype.zeros(name, self.elements())?;
+        let file = File::open(&self.path).at(&self.path)?;
+        file.read_exact_at(bytes_of_mut(&mut data), self.offset_bytes).at(&self.path)?;
+        match first_non_finite(&data) {
+            Some(index) => Err(Error::file(&self.path, format!("element {index} of {name} is not finite"))),
+            None => Ok(data),
+        }
+    }
+}
+
+/// Reads the header of one safetensors file, and checks that every tensor lies inside the file.
+pub(crate) fn read_header(path: &Path) -> Result<Tensors> {
+    let mut file = File::open(path).at(path)?;
+    let file_bytes = file.metadata().at(path)?.len();
+    let mut prefix = [0; 8];
+    if file_bytes >= 8 {
+        file.read_exact(&mut prefix).at(path)?;
+    }
+    if &prefix == b"version " {
+        return Err(Error::file(path, "is a Git LFS pointer, not the weights; run `git lfs pull`"));
+    }
+    let header_bytes = u64::from_le_bytes(prefix);
+    if header_bytes == 0 || header_bytes > MAX_HEADER_BYTES || 8 + header_bytes > file_bytes {
+        return Err(Error::file(path, "is cut short or is no safetensors file: it has no whole header"));
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header).at(path)?;
+    let header =
+        parse_object(&String::from_utf8_lossy(&header)).map_err(|e| format!("its header {e}")).at(path)?;
+
+    let (body, mut tensors, mut spans) = (8 + header_bytes, Tensors::new(), Vec::new());
+    for (name, entry) in header.into_iter().filter(|(name, _)| name != "__metadata__") {
+        let (dtype, shape, [start, end]) =
+            read_entry(entry, file_bytes - body).map_err(|e| format!("tensor {name:.200}: {e}")).at(path)?;
+        spans.push((start, end));
+        tensors.insert(name, Stored { path: path.into(), offset_bytes: body + start, dtype, shape });
+    }
+    spans.sort_unstable();
+    if spans.windows(2).any(|pair| pair[0].1 > pair[1].0) {
+        return Err(Error::file(path, "two tensors overlap"));
+    }
+    Ok(tensors)
+}
+
+fn read_entry(entry: serde_json::Value, body_bytes: u64) -> Result<(Dtype, Vec<usize>, [u64; 2]), String> {
+    #[derive(serde::Deserialize)]
+    struct Entry {
+        dtype: String,
+        shape: Vec<usize>,
+        data_offsets: [u64; 2],
+    }
+    let Entry { dtype, shape, data_offsets: [start, end] } =
+        serde_json::from_value(entry).map_err(|error| error.to_string())?;
+    let dtype: Dtype = dtype.parse()?;
+    let bytes = shape.iter().try_fold(dtype.bytes() as u64, |n, &extent| n.checked_mul(extent as u64));
+    if bytes.is_none() || bytes != end.checked_sub(start) {
+        return Err(format!("bytes {start} to {end} do not hold {shape:?} values of {dtype}"));
+    }
+    if end > body_bytes {
+        return Err(format!(
+            "it ends {} bytes past the end of the file, which is cut short",
+            end - body_bytes
+        ));
+    }
+    Ok((dtype, shape, [start, end]))
+}
+
+/// The files that an index names. They must lie beside it or below.
+pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let json = read_json(index)?;
+    let map = Fields(&json).need("weight_map", Fields::object).at(index)?;
+    let inside = |file: &&str| Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
+    let name = |file: &serde_json::Value| {
+        file.as_str()
+            .filter(inside)
+            .map(String::from)
+            .ok_or_else(|| format!("{file} is no file in this folder"))
+    };
+    map.0.values().map(name).collect::<Result<_, String>>().at(index)
+}
+
+/// The tensors of a model folder, sharded or not, or `None` if it has no safetensors.
+pub(crate) fn read_folder(folder: &Path) -> Result<Option<Tensors>> {
+    if folder.join(WEIGHTS).exists() {
+        return read_header(&folder.join(WEIGHTS)).map(Some);
+    }
+    if !folder.join(INDEX).exists() {
+        return Ok(None);
+    }
+    let mut tensors = Tensors::new();
+    for shard in shard_names(&folder.join(INDEX))? {
+        for (name, stored) in read_header(&folder.join(&shard))? {
+            if let Some(other) = tensors.insert(name.clone(), stored) {
+                return Err(Error::file(&other.path, format!("{name} is also in {shard}")));
+            }
+        }
+    }
+    Ok(Some(tensors))
+}
+
+/// Writes a safetensors file, asking `tensor` for one tensor at a time.
+pub(crate) fn write<D: std::borrow::Borrow<Data>>(
+    path: &Path,
+    shapes: &[(String, Vec<usize>)],
+    dtype: Dtype,
+    mut tensor: impl FnMut(&str, &[usize]) -> Result<D>,
+) -> Result<()> {
+    let mut header = Object::from_iter([("__metadata__".into(), json!({ "format": "pt" }))]);
+    let (mut start, type_name) = (0, dtype.to_string().to_uppercase());
+    for (name, shape) in shapes {
+        let end = start + shape.iter().product::<usize>() * dtype.bytes();
+        header.insert(
+            name.clone(),
+            json!({ "dtype": type_name, "shape": shape, "data_offsets": [start, end] }),
+        );
+        start = end;
+    }
+    let mut header = serde_json::Value::Object(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut file = Staged::create(path)?;
+    file.write(&(header.len() as u64).to_le_bytes())?;
+    file.write(&header)?;
+    for (name, shape) in shapes {
+        write_values(&mut file, name, tensor(name, shape)?.borrow(), dtype)?;
+    }
+    file.commit()
+}
+
+/// Appends a tensor's values, rounded to `dtype`.
+pub(crate) fn write_values(file: &mut Staged, name: &str, data: &Data, dtype: Dtype) -> Result<()> {
+    let mut buffer = vec![0.0; CHUNK.min(data.elements())];
+    for start in (0..data.elements()).step_by(CHUNK) {
+        let values = &mut buffer[..CHUNK.min(data.elements() - start)];
+        data.read(start, values);
+        file.write(bytes_of(&dtype.narrow(name, values)?))?;
+    }
+    Ok(())
+}
