@@ -1,0 +1,141 @@
+//! The parts of Python that transformers shows to a template.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value};
+use serde_json::Value as Json;
+
+const MAX_JSON_DEPTH: usize = 140;
+
+pub(super) fn install(environment: &mut Environment<'_>) {
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+}
+
+pub(super) fn invalid(detail: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, detail.into())
+}
+
+pub(super) fn to_jinja(json: &Json) -> Value {
+    match json {
+        Json::Null => Value::from(()),
+        Json::Bool(flag) => Value::from(*flag),
+        Json::Number(number) => match number.as_i128() {
+            Some(integer) => i64::try_from(integer).map_or(Value::from(integer), Value::from),
+            None => Value::from(number.as_f64()),
+        },
+        Json::String(text) => Value::from(text.as_str()),
+        Json::Array(items) => items.iter().map(to_jinja).collect(),
+        Json::Object(fields) => {
+            Value::from_pairs(fields.iter().map(|(key, value)| (key.as_str(), to_jinja(value))))
+        }
+    }
+}
+
+pub(super) fn strftime(seconds: i64, format: &str) -> Result<String, Error> {
+    let time = chrono::DateTime::from_timestamp(seconds, 0).unwrap_or_default();
+    let mut text = String::new();
+    write!(text, "{}", time.format(format)).map_err(|_| invalid(format!("bad date format {format:?}")))?;
+    Ok(text)
+}
+
+/// `json.dumps`, with `ensure_ascii` off unless asked for. Jinja's own filter would escape HTML and sort keys.
+fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none()).map(|indent| {
+        indent.as_str().map_or_else(|| " ".repeat(indent.as_usize().unwrap_or(0).min(64)), str::to_owned)
+    });
+    let (comma, colon) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
+        Some([comma, colon]) => (comma.clone(), colon.clone()),
+        Some(_) => return Err(invalid("tojson takes two separators")),
+        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    };
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
+    let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
+    options.assert_all_used()?;
+    let mut dump = Dump { text: String::new(), indent, comma, colon, ensure_ascii, sort_keys };
+    dump.value(value, 0)?;
+    Ok(dump.text)
+}
+
+struct Dump {
+    text: String,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+}
+
+impl Dump {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        if depth > MAX_JSON_DEPTH {
+            return Err(invalid("tojson: the value is nested too deeply"));
+        }
+        match value.kind() {
+            ValueKind::None => self.text.push_str("null"),
+            ValueKind::Bool => self.text.push_str(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number if value.is_integer() => self.text.push_str(&value.to_string()),
+            ValueKind::Number => self.text.push_str(&float_repr(f64::try_from(value.clone())?)),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.container(value, depth)?,
+            kind => return Err(invalid(format!("tojson: a value of type {kind} is not JSON"))),
+        }
+        Ok(())
+    }
+
+    fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        let is_map = value.kind() == ValueKind::Map;
+        let mut items: Vec<_> = value.try_iter()?.collect();
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        self.text.push(if is_map { '{' } else { '[' });
+        for (at, item) in items.iter().enumerate() {
+            if at > 0 {
+                self.text.push_str(&self.comma);
+            }
+            self.new_line(depth + 1);
+            if is_map {
+                self.string(&item.to_string());
+                self.text.push_str(&self.colon);
+                self.value(&value.get_item(item)?, depth + 1)?;
+            } else {
+                self.value(item, depth + 1)?;
+            }
+        }
+        if !items.is_empty() {
+            self.new_line(depth);
+        }
+        self.text.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        if let Some(indent) = &self.indent {
+            self.text.push('\n');
+            self.text.push_str(&indent.repeat(depth));
+        }
+    }
+
+    fn string(&mut self, text: &str) {
+        for character in Json::from(text).to_string().chars() {
+            if self.ensure_ascii && character > '~' {
+                self.text
+                    .extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            } else {
+                self.text.push(character);
+            }
+        }
+    }
+}
+
+/// Python's `repr`. Rust's `Debug` turns to exponents at the same sizes, but writes them more briefly.
+fn float_repr(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}

@@ -1,0 +1,118 @@
+//! Text as people save it: gzipped, with a byte-order mark, in UTF-16, with any line ending. Every reader of
+//! text in this crate sees UTF-8 with `\n`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+
+use crate::error::InFile;
+use crate::progress::Counter;
+use crate::{Error, Result};
+
+pub(crate) type Input = BufReader<Box<dyn Read>>;
+
+const BUFFER_BYTES: usize = 1 << 16;
+
+/// Signatures of files that are sometimes mistaken for data, with what to say of them.
+const FOREIGN: [(&[u8], &str); 6] = [
+    (b"PK\x03\x04", "is a zip archive or an Office file; unpack it, or save it as CSV"),
+    (b"\x28\xb5\x2f\xfd", "is compressed with zstd; unpack it, or use gzip"),
+    (b"\xfd7zXZ\0", "is compressed with xz; unpack it, or use gzip"),
+    (b"%PDF-", "is a PDF; extract its text first"),
+    (b"\xff\xfe\0\0", "is UTF-32; save it as UTF-8"),
+    (b"version https://git-lfs.github.com/spec/", "is a Git LFS pointer, not the data; run `git lfs pull`"),
+];
+
+/// Opens a file's bytes, unpacking gzip whatever the file is called.
+fn open_bytes(path: &Path, counter: &Counter) -> io::Result<Input> {
+    let file = Counted { inner: File::open(path)?, counter: counter.clone() };
+    let mut input = buffered(file);
+    if input.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+        input = buffered(MultiGzDecoder::new(input));
+    }
+    Ok(input)
+}
+
+/// Opens a text file. Bytes that are not UTF-8 pass through, for the caller to report with their line.
+pub(crate) fn open(path: &Path, counter: &Counter) -> Result<Input> {
+    let mut input = open_bytes(path, counter).in_file(path)?;
+    let start = input.fill_buf().in_file(path)?;
+    if let Some((_, cause)) = FOREIGN.iter().find(|(signature, _)| start.starts_with(signature)) {
+        return Err(Error::file(path, cause));
+    }
+    let marked = io::Cursor::new(missing_utf16_mark(start)).chain(input);
+    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(marked);
+    Ok(buffered(Newlines { inner: decoded, after_return: false }))
+}
+
+/// Reads a whole text file of at most `limit_bytes`.
+pub(crate) fn read_to_string(path: &Path, limit_bytes: usize) -> Result<String> {
+    let mut bytes = Vec::new();
+    open(path, &Counter::default())?.take(limit_bytes as u64 + 1).read_to_end(&mut bytes).in_file(path)?;
+    if bytes.len() > limit_bytes {
+        return Err(Error::file(path, format!("is larger than the limit of {} MiB", limit_bytes >> 20)));
+    }
+    String::from_utf8(bytes).map_err(|_| Error::file(path, NOT_UTF8))
+}
+
+pub(crate) const NOT_UTF8: &str = "is not UTF-8 text; save the file as UTF-8";
+
+pub(crate) fn count_lines(bytes: &[u8]) -> u64 {
+    bytes.iter().filter(|&&byte| byte == b'\n').count() as u64
+}
+
+fn buffered(reader: impl Read + 'static) -> Input {
+    BufReader::with_capacity(BUFFER_BYTES, Box::new(reader))
+}
+
+/// UTF-16 without its mark shows by the zero bytes of its first ASCII characters.
+fn missing_utf16_mark(start: &[u8]) -> &'static [u8] {
+    match start {
+        [1..0x80, 0, 1..0x80, 0, ..] => b"\xff\xfe",
+        [0, 1..0x80, 0, 1..0x80, ..] => b"\xfe\xff",
+        _ => b"",
+    }
+}
+
+struct Counted {
+    inner: File,
+    counter: Counter,
+}
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.inner.read(buffer).inspect(|&bytes| self.counter.add(bytes))
+    }
+}
+
+/// Turns `\r\n` and `\r` into `\n`, as Python's text files do.
+struct Newlines<R> {
+    inner: R,
+    after_return: bool,
+}
+
+impl<R: Read> Read for Newlines<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = self.inner.read(buffer)?;
+            if read == 0 || !(self.after_return || buffer[..read].contains(&b'\r')) {
+                return Ok(read);
+            }
+            let mut kept = 0;
+            for at in 0..read {
+                let byte = buffer[at];
+                if !(self.after_return && byte == b'\n') {
+                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+                    kept += 1;
+                }
+                self.after_return = byte == b'\r';
+            }
+            if kept > 0 {
+                return Ok(kept);
+            }
+        }
+    }
+}

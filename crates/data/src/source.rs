@@ -1,0 +1,243 @@
+//! Finding the data files behind a path.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::error::InFile;
+use crate::progress::Counter;
+use crate::{Error, Result, Warning, input};
+
+/// What a set of files holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    /// Token ids: one stream, which needs no tokenizer.
+    Tokens,
+    /// Plain text: one stream.
+    Text,
+    /// Rows of text or chats.
+    Rows,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Tokens,
+    Text,
+    Json,
+    Csv,
+    Parquet,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DataFile {
+    pub path: PathBuf,
+    pub format: Format,
+    pub bytes: u64,
+}
+
+/// The files of one split, in name order and all of one [`Kind`]. Never empty.
+#[derive(Clone, Debug)]
+pub struct Files {
+    pub(crate) origin: PathBuf,
+    pub(crate) list: Vec<DataFile>,
+    pub(crate) warnings: Vec<Warning>,
+}
+
+/// The training and validation files that a path stands for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Source {
+    /// The file itself, a folder's `train.*` files, or else all of its data files.
+    pub train: Files,
+    /// A folder's `valid.*` files, where it has others to train on.
+    pub valid: Option<Files>,
+}
+
+const MAX_FOLDER_DEPTH: usize = 16;
+
+/// Files that lie beside data and are no part of it, by name up to the first dot.
+const COMPANIONS: [&str; 14] = [
+    "readme",
+    "license",
+    "licence",
+    "merges",
+    "vocab",
+    "tokenizer",
+    "tokenizer_config",
+    "special_tokens_map",
+    "added_tokens",
+    "config",
+    "generation_config",
+    "dataset_info",
+    "dataset_infos",
+    "dataset_dict",
+];
+
+impl Source {
+    /// Looks at a file or folder. Nothing is read but the start of a file whose name does not tell its format.
+    pub fn find(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let metadata = fs::metadata(path).in_file(path)?;
+        if metadata.is_dir() {
+            return Self::in_folder(path);
+        }
+        if !metadata.is_file() {
+            return Err(Error::file(
+                path,
+                "is not a file or folder; data is read more than once, so save it first",
+            ));
+        }
+        let format = format_by_name(path).map_or_else(|| format_by_content(path), Ok)?;
+        let file = DataFile { path: path.to_owned(), format, bytes: metadata.len() };
+        Ok(Self { train: Files::new(path, vec![file], Vec::new())?, valid: None })
+    }
+
+    fn in_folder(folder: &Path) -> Result<Self> {
+        let (mut found, mut ignored) = (Vec::new(), Vec::new());
+        walk(folder, 0, &mut found, &mut ignored)?;
+        prefer_token_files(&mut found, &mut ignored);
+        let named = |file: &DataFile, names: &[&str]| is_split(file.path.strip_prefix(folder).ok(), names);
+        let (valid, rest): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|file| named(file, &["valid", "validation", "val", "dev"]));
+        let (train, rest): (Vec<_>, Vec<_>) = rest.into_iter().partition(|file| named(file, &["train"]));
+        let (train, valid) = if !train.is_empty() {
+            ignored.extend(rest.into_iter().filter(|file| !named(file, &["test"])).map(|file| file.path));
+            (train, valid)
+        } else if rest.is_empty() {
+            (valid, Vec::new())
+        } else {
+            (rest, valid)
+        };
+        let valid = (!valid.is_empty()).then(|| Files::new(folder, valid, Vec::new())).transpose()?;
+        Ok(Self { train: Files::new(folder, train, ignored)?, valid })
+    }
+}
+
+impl Files {
+    fn new(origin: &Path, list: Vec<DataFile>, ignored: Vec<PathBuf>) -> Result<Self> {
+        let Some(first) = list.first() else {
+            return Err(Error::file(
+                origin,
+                "holds no data files (.txt, .md, .jsonl, .json, .csv, .tsv, .parquet or .bin); add some, or make \
+                 token files with `anetrain data tokenize`, then run `anetrain data check`",
+            ));
+        };
+        if let Some(other) = list.iter().find(|file| file.format.kind() != first.format.kind()) {
+            let (first, other) = (first.path.display(), other.path.display());
+            let cause =
+                format!("mixes kinds of data: {first} and {other}; name one file, or move the others out");
+            return Err(Error::file(origin, cause));
+        }
+        let warnings = (!ignored.is_empty()).then_some(Warning::IgnoredFiles(ignored)).into_iter().collect();
+        let origin = if list.len() == 1 { first.path.clone() } else { origin.to_owned() };
+        Ok(Self { origin, list, warnings })
+    }
+
+    /// What the files hold.
+    pub fn kind(&self) -> Kind {
+        self.list[0].format.kind()
+    }
+
+    /// The files, in the order in which they are read.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.list.iter().map(|file| file.path.as_path())
+    }
+
+    /// Their size on disk.
+    pub fn bytes(&self) -> u64 {
+        self.list.iter().map(|file| file.bytes).sum()
+    }
+}
+
+impl Format {
+    fn kind(self) -> Kind {
+        match self {
+            Self::Tokens => Kind::Tokens,
+            Self::Text => Kind::Text,
+            Self::Json | Self::Csv | Self::Parquet => Kind::Rows,
+        }
+    }
+}
+
+fn lowercase_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn format_by_name(path: &Path) -> Option<Format> {
+    let name = lowercase_name(path);
+    match name.strip_suffix(".gz").unwrap_or(&name).rsplit_once('.')?.1 {
+        "bin" => Some(Format::Tokens),
+        "txt" | "text" | "md" | "markdown" | "rst" | "raw" => Some(Format::Text),
+        "jsonl" | "ndjson" | "json" => Some(Format::Json),
+        "csv" | "tsv" => Some(Format::Csv),
+        "parquet" | "pq" => Some(Format::Parquet),
+        _ => None,
+    }
+}
+
+fn format_by_content(path: &Path) -> Result<Format> {
+    let mut start = Vec::new();
+    input::open(path, &Counter::default())?.take(256).read_to_end(&mut start).in_file(path)?;
+    start.retain(|byte| !byte.is_ascii_whitespace());
+    Ok(match start.as_slice() {
+        [b'P', b'A', b'R', b'1', 0x15, ..] => Format::Parquet,
+        [b'{', b'"', ..] | [b'[', b'{', b'"', ..] => Format::Json,
+        _ => Format::Text,
+    })
+}
+
+fn walk(folder: &Path, depth: usize, found: &mut Vec<DataFile>, ignored: &mut Vec<PathBuf>) -> Result<()> {
+    if depth > MAX_FOLDER_DEPTH {
+        return Err(Error::file(
+            folder,
+            format!("is more than {MAX_FOLDER_DEPTH} folders deep; is a link circular?"),
+        ));
+    }
+    let entries = fs::read_dir(folder).in_file(folder)?.map(|entry| entry.map(|entry| entry.path()));
+    let mut paths = entries.collect::<Result<Vec<_>, _>>().in_file(folder)?;
+    paths.sort();
+    for path in paths {
+        let name = lowercase_name(&path);
+        if name.starts_with('.') || name == "__macosx" {
+            continue;
+        }
+        let metadata = fs::metadata(&path).in_file(&path)?;
+        if metadata.is_dir() {
+            walk(&path, depth + 1, found, ignored)?;
+        } else if !COMPANIONS.contains(&name.split('.').next().unwrap_or_default()) {
+            match format_by_name(&path).filter(|_| metadata.is_file()) {
+                Some(format) => found.push(DataFile { path, format, bytes: metadata.len() }),
+                None => ignored.push(path),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// llama2.c writes `data00.bin` beside the `data00.json` that it came from. They hold the same stories.
+fn prefer_token_files(found: &mut Vec<DataFile>, ignored: &mut Vec<PathBuf>) {
+    let is_tokens = |file: &DataFile| file.format == Format::Tokens;
+    let stems: HashSet<_> =
+        found.iter().filter(|f| is_tokens(f)).map(|f| f.path.with_extension("")).collect();
+    let superseded =
+        found.extract_if(.., |file| !is_tokens(file) && stems.contains(&file.path.with_extension("")));
+    ignored.extend(superseded.map(|file| file.path));
+}
+
+/// Matches `train.jsonl`, `train-00000-of-00002.parquet`, `fineweb_train_000001.bin` and `train/0000.parquet`,
+/// but not `train-timetables.txt`.
+fn is_split(relative: Option<&Path>, names: &[&str]) -> bool {
+    relative.into_iter().flatten().any(|part| {
+        let part = part.to_string_lossy().to_lowercase();
+        let words: Vec<_> = part.split(['.', '-', '_']).collect();
+        let is_shard_number = |word: &str| word.starts_with(|c: char| c.is_ascii_digit());
+        names.contains(
+            &part.split('.').next().unwrap_or_default().trim_end_matches(|c: char| c.is_ascii_digit()),
+        ) || words.windows(2).any(|pair| names.contains(&pair[0]) && is_shard_number(pair[1]))
+    })
+}

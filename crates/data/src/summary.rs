@@ -1,0 +1,176 @@
+//! What preparation found: counts, lengths and warnings.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::{Kind, Place};
+
+/// The whole of a dataset's files in figures, before any validation split. `Display` gives one line.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// What the files hold.
+    pub kind: Kind,
+    /// How many files there are.
+    pub files: usize,
+    /// Windows or rows that training can use.
+    pub examples: u64,
+    /// Tokens in the stream, or in the usable rows after cutting.
+    pub tokens: u64,
+    /// Tokens that the loss covers in one epoch.
+    pub targets: u64,
+    /// Rows read, by their form: `text`, `messages`, `prompt_completion`, `sharegpt` or `alpaca`.
+    pub forms: BTreeMap<&'static str, u64>,
+    /// The rows' lengths in tokens, before cutting.
+    pub lengths: Option<Lengths>,
+    /// Rows that lost targets to the sequence length.
+    pub cut: u64,
+    /// Rows left out because nothing in them is a target.
+    pub skipped: u64,
+    /// What the user should be told.
+    pub warnings: Vec<Warning>,
+}
+
+/// A distribution of lengths.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Lengths {
+    /// The shortest.
+    pub min: usize,
+    /// The median.
+    pub median: usize,
+    /// The 95th percentile.
+    pub p95: usize,
+    /// The longest.
+    pub max: usize,
+}
+
+/// Something that does not stop training but must be said. `Display` gives the sentence.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Warning {
+    /// Files of the folder that are not read.
+    IgnoredFiles(Vec<PathBuf>),
+    /// Rows longer than the sequence length, whose ends are not trained.
+    Cut {
+        /// How many.
+        rows: u64,
+        /// The first few.
+        first: Vec<Place>,
+        /// The sequence length in use.
+        seq_len: usize,
+        /// The length that would keep every row whole.
+        needed: usize,
+    },
+    /// Rows that are left out.
+    Skipped {
+        /// How many.
+        rows: u64,
+        /// The first few.
+        first: Vec<Place>,
+        /// Why.
+        cause: String,
+    },
+    /// The data holds chats and the model has no template, so the built-in one is used.
+    DefaultTemplate,
+    /// The template ends turns with a token that is not the model's end token, as base models' often do.
+    UntrainedMarker {
+        /// The template's end-of-turn marker.
+        marker: String,
+        /// The model's end token.
+        eos: String,
+    },
+    /// Nothing marks the end of a row or an answer.
+    NoEndToken,
+}
+
+impl Summary {
+    pub(crate) fn new(kind: Kind, files: usize, warnings: Vec<Warning>) -> Self {
+        let forms = BTreeMap::new();
+        Self {
+            kind,
+            files,
+            examples: 0,
+            tokens: 0,
+            targets: 0,
+            forms,
+            lengths: None,
+            cut: 0,
+            skipped: 0,
+            warnings,
+        }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let unit = if self.kind == Kind::Rows { "row" } else { "window" };
+        let (tokens, targets) = (count(self.tokens, "token"), count(self.targets, "target"));
+        write!(f, "{}, {tokens}, {targets}", count(self.examples, unit))?;
+        for (rows, what) in [(self.cut, "cut"), (self.skipped, "skipped")] {
+            if rows > 0 {
+                write!(f, ", {} {what}", count(rows, "row"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::IgnoredFiles(paths) => {
+                let total = paths.len() as u64;
+                let names = examples(paths.iter().map(|path| path.display()), total);
+                write!(f, "not reading {} in the data folder: {names}", count(total, "file"))
+            }
+            Self::Cut { rows, first, seq_len, needed } => write!(
+                f,
+                "cut {} to the sequence length of {seq_len} ({}); --seq-len {needed} would keep every row whole",
+                count(*rows, "row"),
+                examples(first.iter(), *rows),
+            ),
+            Self::Skipped { rows, first, cause } => {
+                write!(f, "skipped {} ({}): {cause}", count(*rows, "row"), examples(first.iter(), *rows))
+            }
+            Self::DefaultTemplate => f.write_str(
+                "the model has no chat template, so chats use the built-in one (<|user|> and <|assistant|> lines, \
+                 each turn closed by the end token); it is saved with the trained model",
+            ),
+            Self::UntrainedMarker { marker, eos } => write!(
+                f,
+                "the chat template ends turns with {marker}, but the model's end token is {eos}. Both are saved as \
+                 stop tokens. A base model has not learnt {marker}, and LoRA may fail to teach it: if answers do \
+                 not stop, train the whole model or start from its instruct version",
+            ),
+            Self::NoEndToken => f.write_str(
+                "no end token closes the rows or answers, so the model cannot learn to stop; check eos_token in \
+                 tokenizer_config.json, and the chat template",
+            ),
+        }
+    }
+}
+
+impl Serialize for Warning {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// How many places a warning names.
+pub(crate) const NAMED: usize = 3;
+
+fn examples(items: impl Iterator<Item = impl fmt::Display>, total: u64) -> String {
+    let names = items.take(NAMED).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    if total > NAMED as u64 { format!("{names} and {} more", total - NAMED as u64) } else { names }
+}
+
+/// "1 row", "9,721 targets".
+pub(crate) fn count(number: u64, noun: &str) -> String {
+    let digits = number.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    format!("{} {noun}{}", groups.join(","), if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,208 @@
+//! A tokenizer's files in a Hugging Face folder.
+
+use std::cmp::Reverse;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+use tokenizers::{AddedToken, PostProcessorWrapper};
+
+use super::words::Words;
+use super::{Core, Tokenizer};
+use crate::chat::{DEFAULT_TEMPLATE, Template};
+use crate::error::InFile;
+use crate::{Error, Result, input};
+
+pub(super) const MAX_TOKENIZER_BYTES: usize = 128 << 20;
+const MAX_CONFIG_BYTES: usize = 16 << 20;
+const MAX_ID: usize = 1 << 24;
+
+/// The usual end tokens, for a `tokenizer.json` that comes with no configuration.
+const USUAL_EOS: [&str; 6] = ["</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "<|im_end|>", "[EOS]"];
+
+/// What the files beside `tokenizer.json` add to it.
+#[derive(Default)]
+pub(super) struct Parts {
+    pub config: Map<String, Value>,
+    pub templates: Vec<Template>,
+    pub listed_stops: Vec<u32>,
+}
+
+pub(super) fn load(path: &Path) -> Result<Tokenizer> {
+    let parts = read_parts(path.parent().unwrap_or(Path::new("")))?;
+    let json = input::read_to_string(path, MAX_TOKENIZER_BYTES)?;
+    assemble(json, parts).map_err(|error| match error {
+        Error::Tokenizer(cause) => Error::file(path, format!("is not a usable tokenizer: {cause}")),
+        other => other,
+    })
+}
+
+fn read_object(path: &Path) -> Result<Map<String, Value>> {
+    if !path.exists() {
+        return Ok(Map::new());
+    }
+    serde_json::from_str(&input::read_to_string(path, MAX_CONFIG_BYTES)?).in_file(path)
+}
+
+fn read_parts(folder: &Path) -> Result<Parts> {
+    let mut config = read_object(&folder.join("tokenizer_config.json"))?;
+    // As in transformers, the older special_tokens_map.json counts only where the newer listing is absent.
+    let listed = config.contains_key("added_tokens_decoder");
+    for (name, token) in read_object(&folder.join("special_tokens_map.json"))? {
+        if !listed || !config.contains_key(&name) {
+            config.insert(name, token);
+        }
+    }
+    for (_, token) in config.iter_mut().filter(|(name, _)| name.ends_with("_token")) {
+        if let Some(content) = token.get("content") {
+            *token = content.clone();
+        }
+    }
+    let templates = read_templates(folder, config.shift_remove("chat_template"))?;
+    let mut listed_stops = Vec::new();
+    for name in ["generation_config.json", "config.json"] {
+        let ids = match read_object(&folder.join(name))?.shift_remove("eos_token_id") {
+            Some(Value::Array(ids)) => ids,
+            id => id.into_iter().collect(),
+        };
+        listed_stops.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+    }
+    Ok(Parts { config, templates, listed_stops })
+}
+
+/// Template files win over the configuration's entry, which is a string or a list of named templates.
+fn read_templates(folder: &Path, configured: Option<Value>) -> Result<Vec<Template>> {
+    let mut templates = Vec::new();
+    for (name, file) in [("default", "chat_template.jinja"), ("tool_use", TOOL_TEMPLATE)] {
+        let path = folder.join(file);
+        if path.exists() {
+            templates.push(Template::new(name, &input::read_to_string(&path, MAX_CONFIG_BYTES)?));
+        }
+    }
+    if templates.is_empty() {
+        let named = |entry: &Value| Some(Template::new(entry["name"].as_str()?, entry["template"].as_str()?));
+        let parsed = match configured {
+            None | Some(Value::Null) => Some(Vec::new()),
+            Some(Value::String(source)) => Some(vec![Template::new("default", &source)]),
+            Some(Value::Array(entries)) => entries.iter().map(named).collect(),
+            Some(Value::Object(entries)) => {
+                entries.iter().map(|(name, source)| Some(Template::new(name, source.as_str()?))).collect()
+            }
+            Some(_) => None,
+        };
+        let cause = "chat_template must be a string, or a list of objects with a name and a template";
+        templates = parsed.ok_or_else(|| Error::file(&folder.join("tokenizer_config.json"), cause))?;
+    }
+    templates.retain(|template| !template.source().is_empty());
+    templates.sort_by_key(|template| template.name() != "default");
+    Ok(templates)
+}
+
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
+pub(super) fn assemble(mut json: String, parts: Parts) -> Result<Tokenizer> {
+    let Parts { mut config, templates, mut listed_stops } = parts;
+    let mut inner: tokenizers::Tokenizer = json.parse().map_err(Error::tokenizer)?;
+    if add_listed_tokens(&mut inner, &config)? {
+        json = inner.to_string(false).map_err(Error::tokenizer)?;
+    }
+    inner.with_padding(None).with_truncation(None).map_err(Error::tokenizer)?;
+    let opening = opening(&inner)?;
+    inner.with_post_processor(None::<PostProcessorWrapper>);
+
+    let vocab = inner.get_vocab(true);
+    let vocab_size = vocab.values().max().map_or(0, |&id| id as usize + 1);
+    if !(1..=MAX_ID).contains(&vocab_size) {
+        return Err(Error::tokenizer(format!(
+            "its vocabulary has {vocab_size} ids; the limit is 1 to {MAX_ID}"
+        )));
+    }
+    listed_stops.retain(|&id| (id as usize) < vocab_size);
+    let usual = USUAL_EOS.iter().find_map(|&token| vocab.get(token));
+    for (name, id) in [("bos_token", opening.first()), ("eos_token", listed_stops.first().or(usual))] {
+        if let (None, Some(token)) = (config.get(name), id.and_then(|&id| inner.id_to_token(id))) {
+            config.insert(name.into(), token.into());
+        }
+    }
+
+    let mut added: Vec<_> =
+        inner.get_added_tokens_decoder().into_values().map(|token| token.content).collect();
+    added.sort_by_key(|token| Reverse(token.len()));
+    let words = Words::new(&inner, vocab.keys());
+    let default_template = Template::new("default", DEFAULT_TEMPLATE);
+    Ok(Tokenizer {
+        core: Arc::new(Core { inner, json, opening, added, vocab_size, words, default_template }),
+        config: Arc::new(config),
+        templates: templates.into(),
+        listed_stops,
+        clock: chrono::Local::now().naive_local().and_utc().timestamp(),
+    })
+}
+
+/// Adds the tokens that only the configuration lists, as transformers does. Returns whether there were any.
+fn add_listed_tokens(inner: &mut tokenizers::Tokenizer, config: &Map<String, Value>) -> Result<bool> {
+    let known = inner.get_added_vocabulary().get_vocab();
+    let entries = config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
+    let parsed = entries
+        .filter_map(|(id, token)| Some((id.parse().ok()?, serde_json::from_value(token.clone()).ok()?)));
+    let mut listed: Vec<(u32, AddedToken)> = parsed.collect();
+    listed.sort_by_key(|(id, _)| *id);
+    let mut missing: Vec<_> = listed.into_iter().map(|(_, token)| token).collect();
+    for name in ["bos_token", "eos_token", "unk_token", "pad_token"] {
+        let token = config.get(name).and_then(Value::as_str).filter(|token| !token.is_empty());
+        if let Some(token) = token.filter(|&token| missing.iter().all(|other| other.content != token)) {
+            missing.push(AddedToken::from(token, true));
+        }
+    }
+    missing.retain(|token| !known.contains_key(&token.content));
+    let any = !missing.is_empty();
+    if any {
+        inner.add_tokens(missing).map_err(Error::tokenizer)?;
+    }
+    Ok(any)
+}
+
+/// The special tokens that the post-processor puts before a text.
+fn opening(inner: &tokenizers::Tokenizer) -> Result<Vec<u32>> {
+    let encoding = inner.encode("a", true).map_err(Error::tokenizer)?;
+    let count = encoding.get_special_tokens_mask().iter().take_while(|&&special| special == 1).count();
+    Ok(encoding.get_ids()[..count].to_vec())
+}
+
+pub(super) fn save(tokenizer: &Tokenizer, folder: &Path) -> Result<()> {
+    let mut config = (*tokenizer.config).clone();
+    // Named classes rebuild parts of the tokenizer to their own design. This one takes tokenizer.json as it is.
+    config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+    config.shift_remove("auto_map");
+    config.entry("clean_up_tokenization_spaces").or_insert(false.into());
+    config.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
+    let named = |template: &Template| json!({"name": template.name(), "template": template.source()});
+    match &*tokenizer.templates {
+        [] => None,
+        [only] => config.insert("chat_template".into(), only.source().into()),
+        several => config.insert("chat_template".into(), several.iter().map(named).collect()),
+    };
+    fs::create_dir_all(folder).in_file(folder)?;
+    write(&folder.join("tokenizer.json"), tokenizer.json())?;
+    write(&folder.join("tokenizer_config.json"), &format!("{:#}\n", Value::Object(config)))?;
+    // A template file overrides the configuration, so none may stay behind from another tokenizer.
+    let template_file = folder.join("chat_template.jinja");
+    match &*tokenizer.templates {
+        [only] => write(&template_file, only.source()),
+        _ if template_file.exists() => fs::remove_file(&template_file).in_file(&template_file),
+        _ => Ok(()),
+    }
+}
+
+/// Replaces a file in one step.
+fn write(path: &Path, text: &str) -> Result<()> {
+    let partial = path.with_extension("partial");
+    let written = fs::File::create(&partial).and_then(|mut file| {
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&partial, path)
+    });
+    written.inspect_err(|_| drop(fs::remove_file(&partial))).in_file(path)
+}

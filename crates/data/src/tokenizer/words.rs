@@ -1,0 +1,162 @@
+//! A cache of words' ids, which spares most text the tokenizer's regular expressions and merging.
+//!
+//! Text is cut before each space that follows a visible ASCII character. The cache exists only for tokenizers
+//! in which no token can span such a cut and no rule looks across it, so the ids are exactly the tokenizer's.
+
+use std::sync::{Mutex, PoisonError};
+
+use serde_json::Value;
+use tokenizers::ModelWrapper;
+
+use super::encode_whole;
+use crate::Result;
+
+/// Splitting rules in which no match goes from a visible character on into a space: Llama 3's and Qwen2's.
+const KNOWN_RULES: [&str; 2] = [
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+];
+
+const SLOTS: usize = 1 << 17;
+const KEY_BYTES: usize = 46;
+const MAX_IDS: usize = 20;
+/// A word is tokenized behind this, so that it does not count as the start of a text.
+const ANCHOR: &str = "a";
+
+#[derive(Clone, Copy)]
+struct Slot {
+    key: [u8; KEY_BYTES],
+    key_len: u8,
+    id_count: u8,
+    ids: [u32; MAX_IDS],
+}
+
+pub(super) struct Words {
+    anchor_ids: usize,
+    /// Idle caches. A thread takes one for the length of a call.
+    pool: Mutex<Vec<Cache>>,
+}
+
+/// A table of fixed size in which a new word replaces whichever had its place.
+struct Cache {
+    /// For each hash, one more than an index into `slots`. Memory is touched only as words come.
+    places: Vec<u32>,
+    slots: Vec<Slot>,
+}
+
+impl Words {
+    pub fn new<'a>(
+        inner: &tokenizers::Tokenizer,
+        mut vocab: impl Iterator<Item = &'a String>,
+    ) -> Option<Self> {
+        let ModelWrapper::BPE(model) = inner.get_model() else { return None };
+        let plain_model = model.dropout.is_none()
+            && model.continuing_subword_prefix.is_none()
+            && model.end_of_word_suffix.is_none();
+        let plain_added = inner.get_added_tokens_decoder().values().all(|token| {
+            !(token.lstrip || token.rstrip || token.single_word || token.content.contains([' ', '▁']))
+        });
+        let normalizers = steps(serde_json::to_value(inner.get_normalizer()).ok()?, "normalizers");
+        let splitters = steps(serde_json::to_value(inner.get_pre_tokenizer()).ok()?, "pretokenizers");
+        let cuts_hold = if splitters.iter().any(|step| step["type"] == "ByteLevel") {
+            normalizers.iter().all(|step| step["type"] == "NFC") && byte_level_cuts(&splitters)
+        } else {
+            let spans_cut = |token: &String| token.trim_start_matches(['▁', ' ']).contains(['▁', ' ']);
+            !model.ignore_merges
+                && normalizers.iter().chain(&splitters).all(marks_spaces)
+                && !vocab.any(spans_cut)
+        };
+        let anchor_ids = encode_whole(inner, ANCHOR).ok()?.len();
+        (plain_model && plain_added && cuts_hold).then(|| Self { anchor_ids, pool: Mutex::default() })
+    }
+
+    pub fn encode(&self, inner: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
+        let pool = || self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let idle = pool().pop();
+        let mut cache = idle.unwrap_or_else(|| Cache { places: vec![0; SLOTS], slots: Vec::new() });
+        let mut ids = Vec::with_capacity(text.len() / 3);
+        let (bytes, mut start) = (text.as_bytes(), 0);
+        for end in 1..=bytes.len() {
+            if end == bytes.len() || (bytes[end] == b' ' && bytes[end - 1].is_ascii_graphic()) {
+                let word = &text[start..end];
+                if start == 0 {
+                    ids.extend(encode_whole(inner, word)?);
+                } else if let Some(known) = cache.get(word) {
+                    ids.extend_from_slice(known);
+                } else {
+                    let anchored = encode_whole(inner, &format!("{ANCHOR}{word}"))?;
+                    let found = anchored.get(self.anchor_ids..).unwrap_or_default();
+                    cache.insert(word, found);
+                    ids.extend_from_slice(found);
+                }
+                start = end;
+            }
+        }
+        pool().push(cache);
+        Ok(ids)
+    }
+}
+
+impl Cache {
+    fn get(&self, word: &str) -> Option<&[u32]> {
+        let slot = self.slots.get(self.places[place(word)].checked_sub(1)? as usize)?;
+        (&slot.key[..slot.key_len as usize] == word.as_bytes()).then(|| &slot.ids[..slot.id_count as usize])
+    }
+
+    fn insert(&mut self, word: &str, ids: &[u32]) {
+        if word.len() > KEY_BYTES || ids.len() > MAX_IDS {
+            return;
+        }
+        let mut slot = Slot {
+            key: [0; KEY_BYTES],
+            key_len: word.len() as u8,
+            id_count: ids.len() as u8,
+            ids: [0; MAX_IDS],
+        };
+        slot.key[..word.len()].copy_from_slice(word.as_bytes());
+        slot.ids[..ids.len()].copy_from_slice(ids);
+        match &mut self.places[place(word)] {
+            place @ 0 => {
+                self.slots.push(slot);
+                *place = self.slots.len() as u32;
+            }
+            place => self.slots[*place as usize - 1] = slot,
+        }
+    }
+}
+
+/// FNV-1a, folded.
+fn place(word: &str) -> usize {
+    let hash = word.bytes().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    (hash ^ (hash >> 32)) as usize % SLOTS
+}
+
+/// The steps of a normalizer or pre-tokenizer, which may be absent, single or a sequence.
+fn steps(mut value: Value, list: &str) -> Vec<Value> {
+    match value.get_mut(list).map(Value::take) {
+        Some(Value::Array(steps)) => steps,
+        _ if value.is_null() => Vec::new(),
+        _ => vec![value],
+    }
+}
+
+fn byte_level_cuts(splitters: &[Value]) -> bool {
+    let known_split = |step: &Value| {
+        step["type"] == "Split"
+            && step["behavior"] == "Isolated"
+            && step["invert"] == false
+            && KNOWN_RULES.iter().any(|&rule| step["pattern"]["Regex"] == rule)
+    };
+    let byte_level = |step: &Value| step["type"] == "ByteLevel" && step["add_prefix_space"] == false;
+    splitters.iter().all(|step| known_split(step) || byte_level(step) || step["type"] == "Digits")
+        && splitters.iter().any(|step| known_split(step) || step["use_regex"] == true)
+}
+
+/// Whether a step does no more than SentencePiece's marking of spaces.
+fn marks_spaces(step: &Value) -> bool {
+    step["type"] == "Prepend"
+        || (step["type"] == "Replace" && step["pattern"]["String"] == " " && step["content"] == "▁")
+        || (step["type"] == "Metaspace" && step["replacement"] == "▁")
+}
