@@ -3,6 +3,7 @@
 use crate::{
     Binary, Conv, DType, Data, GeluMode, Literal, Op, Operand, Reduce, Slice, Statement, Unary, ValueId,
     infer::{reach, require},
+    limits,
     typed::Scope,
     types::product,
 };
@@ -13,8 +14,6 @@ type Read<T> = Result<T, String>;
 
 /// Arguments that any op set allows to be computed at run time, which leaves the op unmodelled.
 const MAY_BE_COMPUTED: [&str; 6] = ["shape", "begin", "end", "size", "reps", "split_sizes"];
-/// No attribute but `split_sizes` has more entries than a tensor has axes.
-const MAX_ENTRIES: usize = 4096;
 
 /// Decodes a statement, or gives `None` if it is not modelled.
 pub(crate) fn decode(scope: &mut Scope<'_>, statement: &Statement) -> Read<Option<Decoded>> {
@@ -350,7 +349,8 @@ impl Args<'_, '_> {
             );
             return Ok(None);
         };
-        let value = (literal.ty.elements() <= MAX_ENTRIES).then(|| read(&literal.data)).flatten();
+        let most = limits::RANK.max(self.statement.results.len());
+        let value = (literal.ty.elements() <= most).then(|| read(&literal.data)).flatten();
         value.map(Some).ok_or_else(|| format!("`{key}` must be {what}, found {}", literal.ty))
     }
 

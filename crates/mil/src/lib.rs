@@ -1,6 +1,7 @@
 //! MIL programs for the Apple Neural Engine: syntax, weight files and hardware rules.
 //!
-//! A [`Program`] is the syntax tree of MIL text. A [`Builder`] makes one and `to_string` prints it.
+//! A [`Program`] is the syntax tree of MIL text. A [`Builder`] makes one, `to_string` prints it
+//! and `parse` reads it back.
 //! [`Typed`] is one function with its names resolved and its types verified, ready to be run.
 //!
 //! ```
@@ -23,11 +24,15 @@ mod chip;
 mod decode;
 mod emit;
 mod infer;
+mod lex;
+pub mod limits;
 mod op;
+mod parse;
 mod print;
 mod syntax;
 mod typed;
 mod types;
+mod weights;
 
 pub use builder::{Builder, IntoOperand, Var};
 pub use chip::{Chip, UnknownChip};
@@ -39,3 +44,4 @@ pub use syntax::{
 };
 pub use typed::{Step, Typed, Value, ValueId};
 pub use types::{DType, Form, Type};
+pub use weights::{Record, WeightError, WeightFile, WeightWriter};

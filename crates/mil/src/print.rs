@@ -135,6 +135,7 @@ impl Printer<'_> {
     ) -> fmt::Result {
         match shape {
             [] => self.enclosed(["", ""], values, element),
+            [_, ..] if values.is_empty() => self.out.write_str("[]"),
             [rows, inner @ ..] => {
                 let rows = values.chunks((values.len() / (*rows).max(1)).max(1));
                 self.enclosed(["[", "]"], rows, |p, row| p.nested(inner, row, element))

@@ -111,7 +111,7 @@ pub struct Statement {
     pub arguments: Vec<Argument>,
     /// What stands in brackets.
     pub attributes: Vec<Attribute>,
-    /// The named blocks of a control-flow op.
+    /// The blocks of a control-flow op, with their names, which may be empty.
     pub blocks: Vec<(String, Block)>,
     /// Where the op's name is.
     pub span: Span,

@@ -107,12 +107,25 @@ impl DType {
     /// The nearest value of a floating-point type, ties to even. Other types leave it as it is.
     pub fn round(self, value: f64) -> f64 {
         match self {
-            Self::Fp16 => half::f16::from_f64(value).to_f64(),
-            Self::Bf16 => half::bf16::from_f64(value).to_f64(),
+            Self::Fp16 => round_to(value, 10, 15),
+            Self::Bf16 => round_to(value, 7, 127),
             Self::Fp32 => f64::from(value as f32),
             _ => value,
         }
     }
+}
+
+/// Two to a power between -1022 and 1023.
+pub(crate) fn power_of_two(exponent: i64) -> f64 {
+    f64::from_bits(((exponent + 1023) as u64) << 52)
+}
+
+/// Rounds to a narrower IEEE format in one step. Going through `f32` would round twice.
+fn round_to(value: f64, fraction_bits: i64, max_exponent: i64) -> f64 {
+    let exponent = ((value.abs().to_bits() >> 52) as i64 - 1023).clamp(1 - max_exponent, max_exponent);
+    let unit = power_of_two(exponent - fraction_bits);
+    let rounded = (value / unit).round_ties_even() * unit;
+    if rounded.abs() >= power_of_two(max_exponent + 1) { f64::INFINITY.copysign(value) } else { rounded }
 }
 
 /// What holds the elements of a [`Type`].
