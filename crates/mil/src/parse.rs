@@ -294,7 +294,7 @@ impl Parser<'_> {
         let field = |key| fields.iter().find(|field| field.0 == key).map(|field| &field.1);
         if let (2, Some(Data::String(paths)), Some(Data::Int(offsets))) =
             (fields.len(), field("path"), field("offset"))
-            && let ([path], &[offset @ 0..]) = (paths.as_slice(), offsets.as_slice())
+            && let ([path], &[offset @ 0..=i64::MAX]) = (paths.as_slice(), offsets.as_slice())
         {
             return Ok(Data::File { path: path.clone(), offset: offset as u64 });
         }
