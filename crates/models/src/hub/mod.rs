@@ -1,10 +1,15 @@
 //! Models from the Hugging Face hub, kept in the cache that `huggingface_hub` uses.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::{env, fs};
+mod http;
+mod snapshot;
+mod transfer;
 
-use crate::error::{Error, Result};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fmt, fs};
+
+pub(crate) use snapshot::Snapshot;
 
 /// What a download reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,27 +28,69 @@ pub enum Download<'a> {
     Warning(&'a str),
 }
 
-/// Where the hub and its cache are.
+/// Where the hub and its cache are, and how to talk to it.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Hub {
+    /// The hub's address.
+    pub endpoint: String,
     /// The folder of the cache.
     pub cache: PathBuf,
+    /// An access token. It is sent to `endpoint` and nowhere else.
+    pub token: Option<String>,
+    /// Whether to use the cache alone.
+    pub offline: bool,
+    /// How long the hub may be silent before the request is tried again.
+    pub timeout: Duration,
+    /// The wait before the first retry. Each later wait is twice as long.
+    pub retry_delay: Duration,
     observer: Arc<dyn Fn(Download<'_>) + Send + Sync>,
 }
 
-impl std::fmt::Debug for Hub {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Hub").field("cache", &self.cache).finish_non_exhaustive()
+impl fmt::Debug for Hub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Without the token.
+        f.debug_struct("Hub")
+            .field("endpoint", &self.endpoint)
+            .field("cache", &self.cache)
+            .finish_non_exhaustive()
     }
 }
 
 impl Hub {
     /// The settings that `huggingface_hub` would take from the environment.
     pub fn from_env() -> Self {
-        let home = env::var_os("HF_HOME").map(PathBuf::from);
-        let home = home.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache/huggingface"));
-        Self { cache: home.join("hub"), observer: Arc::new(|_| {}) }
+        Self::from_vars(|name| env::var(name).ok())
+    }
+
+    /// As [`Hub::from_env`], with the variables that `lookup` gives.
+    pub fn from_vars(lookup: impl Fn(&str) -> Option<String>) -> Self {
+        let var = |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|v| !v.is_empty());
+        let on =
+            |name: &str| var(name).is_some_and(|v| ["1", "on", "yes", "true"].contains(&&*v.to_lowercase()));
+        let user = var("HOME").map(PathBuf::from).or_else(env::home_dir).unwrap_or_default();
+        let path =
+            |name: &str| var(name).map(|v| v.strip_prefix("~/").map_or(v.clone().into(), |v| user.join(v)));
+
+        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| user.join(".cache"));
+        let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
+        let saved_token = || {
+            let token =
+                fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok()?;
+            Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+        };
+        let seconds = var("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|v| v.parse::<u32>().ok()).filter(|&s| s > 0);
+        Self {
+            endpoint: var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
+            cache: path("HF_HUB_CACHE")
+                .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+                .unwrap_or_else(|| home.join("hub")),
+            token: var("HF_TOKEN").or_else(|| var("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token),
+            offline: on("HF_HUB_OFFLINE") || on("TRANSFORMERS_OFFLINE"),
+            timeout: Duration::from_secs(seconds.unwrap_or(30).into()),
+            retry_delay: Duration::from_millis(500),
+            observer: Arc::new(|_| {}),
+        }
     }
 
     /// Has downloads report to `observer`.
@@ -52,44 +99,20 @@ impl Hub {
         Self { observer: Arc::new(observer), ..self }
     }
 
-    pub(crate) fn snapshot(&self, id: &str) -> Result<Snapshot> {
-        let repo = self.cache.join(format!("models--{}", id.replace('/', "--")));
-        let commit = fs::read_to_string(repo.join("refs/main")).map_err(|_| Error::Hub {
-            id: id.into(),
-            problem: "no such folder, and not in the cache".into(),
-        })?;
-        (self.observer)(Download::Warning("using the cached model"));
-        Ok(Snapshot { id: id.into(), folder: repo.join("snapshots").join(commit.trim()) })
+    fn warn(&self, message: &str) {
+        (self.observer)(Download::Warning(message));
     }
 }
 
+/// Whether `name` has the form `owner/name` or `owner/name@revision`.
 pub(crate) fn is_id(name: &str) -> bool {
-    name.split('/').count() == 2 && !name.starts_with(['.', '/'])
+    let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
+    id.split('/').count() == 2 && !id.contains("--") && is_plain_path(id) && is_plain_path(revision)
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Snapshot {
-    id: String,
-    folder: PathBuf,
-}
-
-impl Snapshot {
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-    pub fn name(&self) -> String {
-        self.id.clone()
-    }
-    pub fn revision(&self) -> Option<&str> {
-        None
-    }
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-    pub fn has_weights(&self) -> bool {
-        true
-    }
-    pub fn fetch_weights(&self) -> Result<&Path> {
-        Ok(&self.folder)
-    }
+/// Whether text is safe both in a URL and as a path below the cache.
+fn is_plain_path(path: &str) -> bool {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    path.split('/')
+        .all(|part| (1..=200).contains(&part.len()) && !part.starts_with('.') && part.chars().all(plain))
 }
