@@ -2,12 +2,17 @@
 //! through [`Event`]s.
 #![deny(unsafe_code)]
 
+mod error;
 mod event;
 mod group;
-mod metrics;
+mod open;
+mod run;
 mod settings;
+mod watch;
 
+pub use error::{Error, Result};
 pub use event::{Event, Outcome, Progress, Sample, SaveReason, Saved, Summary, Unit, Update, Validation};
 pub use group::{Alone, Group, GroupError};
-pub use metrics::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
+pub use open::Opened;
+pub use run::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
 pub use settings::{Lora, Precision, Schedule, Settings, Shape, Source};

@@ -1,0 +1,78 @@
+//! The range of each setting. The upper limits lie far above real use, and keep a slip of the keyboard from
+//! becoming an overflow or an endless allocation.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use crate::{Error, Result, Settings, Shape};
+
+const MAX_SEQ_LEN: usize = 1 << 20;
+const MAX_EXAMPLES_PER_STEP: usize = 1 << 20;
+const MAX_TOKENS_PER_STEP: usize = 1 << 28;
+const MAX_STEPS: u64 = 1 << 40;
+
+pub fn within<T: PartialOrd + Display>(flag: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<()> {
+    let (low, high) = (range.start(), range.end());
+    require(flag, value, |value| range.contains(value), format_args!("from {low} to {high}"))
+}
+
+fn require<T: Display>(
+    flag: &str,
+    value: Option<T>,
+    ok: impl Fn(&T) -> bool,
+    what: impl Display,
+) -> Result<()> {
+    match value {
+        Some(value) if !ok(&value) => Err(Error::Setting(format!("{flag} must be {what}, not {value}"))),
+        _ => Ok(()),
+    }
+}
+
+impl Shape {
+    pub(crate) fn check(&self) -> Result<()> {
+        within("--batch-size", self.batch_size, 1..=MAX_EXAMPLES_PER_STEP)?;
+        within("--grad-accum", self.grad_accum, 1..=MAX_EXAMPLES_PER_STEP)?;
+        within("--seq-len", self.seq_len, 1..=MAX_SEQ_LEN)?;
+        within("--tokens-per-dispatch", self.tokens_per_dispatch, 1..=MAX_SEQ_LEN)?;
+        let examples = self.batch_size.unwrap_or(1) * self.grad_accum.unwrap_or(1);
+        within("--batch-size × --grad-accum", Some(examples), 1..=MAX_EXAMPLES_PER_STEP)?;
+        let tokens = self.seq_len.map(|seq_len| seq_len * examples);
+        within("--batch-size × --grad-accum × --seq-len", tokens, 1..=MAX_TOKENS_PER_STEP)?;
+        let Some(lora) = &self.lora else { return Ok(()) };
+        within("--lora-rank", lora.rank, 1..=4096)?;
+        require("--lora-alpha", lora.alpha, |x| *x > 0.0 && *x <= 1e6, "above 0 and at most a million")
+    }
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<()> {
+        let size = |x: &f64| *x >= 0.0 && (*x as f32).is_finite();
+        let below_one = |x: &f64| (0.0..1.0).contains(&(*x as f32));
+        self.shape.check()?;
+        within("--steps", self.steps, 1..=MAX_STEPS)?;
+        within("--warmup", self.warmup, 0..=MAX_STEPS)?;
+        within("--save-every", self.save_every, 0..=MAX_STEPS)?;
+        within("--eval-every", self.eval_every, 0..=MAX_STEPS)?;
+        within("--keep", self.keep, 1..=1_000_000)?;
+        within("--sample-tokens", self.sample_tokens, 1..=MAX_SEQ_LEN)?;
+        require("--epochs", self.epochs, |x| *x > 0.0 && *x <= 1e6, "above 0 and at most a million")?;
+        require("--time", self.time.map(|time| time.as_secs_f64()), |x| *x > 0.0, "longer than 0")?;
+        require("--eps", self.eps, |x| size(x) && *x as f32 > 0.0, "a finite number above 0")?;
+        let sizes = [("--lr", self.lr), ("--min-lr", self.min_lr), ("--weight-decay", self.weight_decay)];
+        for (flag, value) in sizes.into_iter().chain([("--clip", self.clip)]) {
+            require(flag, value, size, "a finite number, 0 or more")?;
+        }
+        let shares =
+            [("--beta1", self.beta1), ("--beta2", self.beta2), ("--valid-fraction", self.valid_fraction)];
+        for (flag, value) in shares {
+            require(flag, value, below_one, "at least 0 and below 1")?;
+        }
+        if let Some(lr) = self.lr {
+            require("--min-lr", self.min_lr, |x| *x <= lr, format_args!("at most the peak rate, {lr}"))?;
+        }
+        if self.valid.is_some() && self.valid_fraction.is_some_and(|share| share > 0.0) {
+            return Err(Error::Setting("give --valid or --valid-fraction, not both".into()));
+        }
+        Ok(())
+    }
+}

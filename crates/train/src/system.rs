@@ -1,0 +1,111 @@
+//! What the operating system knows of memory and disks, and keeping it awake.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::{fs, io};
+
+/// The most memory that this process can have: the least of the machine's, its container's and its own limit.
+pub fn memory_limit_bytes() -> Option<u64> {
+    let physical = sysconf(libc::_SC_PHYS_PAGES).zip(sysconf(libc::_SC_PAGESIZE)).map(|(n, size)| n * size);
+    let containers = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let containers = containers.map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
+    [physical, address_space_limit()].into_iter().chain(containers).flatten().min()
+}
+
+fn sysconf(name: libc::c_int) -> Option<u64> {
+    // SAFETY: sysconf takes no pointer, and returns -1 for a name that it does not know.
+    u64::try_from(unsafe { libc::sysconf(name) }).ok()
+}
+
+fn address_space_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the result.
+    let status = unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    (status == 0 && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
+/// The memory that this process holds now, apart from mapped files.
+#[cfg(target_os = "macos")]
+pub fn resident_bytes() -> Option<u64> {
+    let mut usage = MaybeUninit::<libc::rusage_info_v2>::zeroed();
+    // SAFETY: for this flavour the kernel writes one `rusage_info_v2`, which is valid when zeroed too.
+    unsafe {
+        let status = libc::proc_pid_rusage(libc::getpid(), libc::RUSAGE_INFO_V2, usage.as_mut_ptr().cast());
+        (status == 0).then(|| usage.assume_init().ri_phys_footprint)
+    }
+}
+
+/// The memory that this process holds now, apart from mapped files.
+#[cfg(not(target_os = "macos"))]
+pub fn resident_bytes() -> Option<u64> {
+    let statm = fs::read_to_string("/proc/self/statm").ok()?;
+    let mut pages = statm.split(' ').skip(1).map(str::parse::<u64>);
+    let (resident, mapped) = (pages.next()?.ok()?, pages.next()?.ok()?);
+    Some(resident.saturating_sub(mapped) * sysconf(libc::_SC_PAGESIZE)?)
+}
+
+/// The space that this user may still fill on the disk that holds `path`.
+#[allow(clippy::useless_conversion, reason = "the fields' widths differ between systems")]
+pub fn disk_free_bytes(path: &Path) -> Option<u64> {
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+    let mut stats = MaybeUninit::<libc::statvfs>::zeroed();
+    // SAFETY: `path` ends in a NUL, and `stats` is a valid place for the result, and valid when zeroed too.
+    let stats =
+        unsafe { (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
+    // Some network file systems report no blocks at all.
+    (stats.f_blocks > 0).then(|| u64::from(stats.f_bavail).saturating_mul(u64::from(stats.f_frsize)))
+}
+
+/// Keeps a Mac from idle sleep while it lives. The display may still sleep.
+pub struct Awake(Child);
+
+impl Awake {
+    /// Does nothing on other systems.
+    pub fn hold() -> io::Result<Option<Self>> {
+        cfg!(target_os = "macos").then(|| Self::through(Command::new("/usr/bin/caffeinate"))).transpose()
+    }
+
+    /// `-i` forbids idle sleep only, and `-w` ends the hold even if this process is killed.
+    fn through(mut caffeinate: Command) -> io::Result<Self> {
+        caffeinate.args(["-i", "-w", &std::process::id().to_string()]).stdin(Stdio::null());
+        caffeinate.spawn().map(Self)
+    }
+}
+
+impl Drop for Awake {
+    fn drop(&mut self) {
+        // Either fails only if the child has gone already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use super::*;
+
+    #[test]
+    fn the_process_fits_in_its_own_limit() {
+        let (held, limit) = (resident_bytes().unwrap(), memory_limit_bytes().unwrap());
+        assert!(0 < held && held < limit, "{held} of {limit}");
+        assert!(disk_free_bytes(&std::env::temp_dir()).unwrap() > 0);
+        assert_eq!(disk_free_bytes(Path::new("/no/such/folder")), None);
+    }
+
+    #[test]
+    fn only_idle_sleep_is_held_off_and_only_until_the_end() {
+        let mut stand_in = Command::new("sh");
+        stand_in.args(["-c", r#"echo "$@"; exec sleep 600"#, "caffeinate"]).stdout(Stdio::piped());
+        let mut awake = Awake::through(stand_in).unwrap();
+        let mut lines = BufReader::new(awake.0.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), format!("-i -w {}", std::process::id()));
+        drop(awake);
+        assert!(lines.next().is_none(), "the pipe closes when the stand-in ends");
+    }
+}

@@ -1,0 +1,11 @@
+//! Quantities in words.
+
+/// `1.5 GB`, in powers of ten.
+pub fn bytes(count: u64) -> String {
+    match count as f64 {
+        x if x >= 1e12 => format!("{:.1} TB", x / 1e12),
+        x if x >= 1e9 => format!("{:.1} GB", x / 1e9),
+        x if x >= 1e6 => format!("{:.0} MB", x / 1e6),
+        x => format!("{:.0} kB", (x / 1e3).ceil()),
+    }
+}
