@@ -4,17 +4,18 @@
 //! [`Port`]s for each evaluation. A Mac and the simulator get the same text and the same bytes.
 
 mod cache;
-mod chip;
 mod device;
 pub mod driver;
 mod error;
+#[cfg(test)]
+mod noise;
 mod port;
 mod program;
 mod sim;
 mod surface;
 
+pub use anetrain_mil::Chip;
 pub use cache::{Cache, Usage as CacheUsage};
-pub use chip::Chip;
 pub use device::{Counters, Device, DeviceInfo};
 pub use error::{Error, Result};
 pub use port::{Element, Port, ROW_ALIGN_BYTES};

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::Simulator;
+
 /// A failure to rehearse, written `refuse:OP`, `corrupt:OP` or `fail:N`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,8 +24,8 @@ impl FromStr for Fault {
         let (kind, subject) = text.trim().split_once(':').unwrap_or_default();
         let subject = subject.trim().to_ascii_lowercase();
         match kind.to_ascii_lowercase().as_str() {
-            "refuse" => Ok(Self::Refuse(subject)),
-            "corrupt" => Ok(Self::Corrupt(subject)),
+            "refuse" => known(subject).map(Self::Refuse),
+            "corrupt" => known(subject).map(Self::Corrupt),
             "fail" => match subject.parse() {
                 Ok(number @ 1..) => Ok(Self::Fail(number)),
                 _ => Err(format!("`fail:` takes the number of an evaluation, from 1, not `{subject}`")),
@@ -31,6 +33,15 @@ impl FromStr for Fault {
             _ => Err(format!("`{text}` is not a fault; write refuse:OP, corrupt:OP or fail:N")),
         }
     }
+}
+
+/// A fault on an op that cannot occur would rehearse nothing, and say nothing about it.
+fn known(op: String) -> Result<String, String> {
+    let ops = Simulator::ops();
+    if ops.contains(&op.as_str()) {
+        return Ok(op);
+    }
+    Err(format!("the simulator has no MIL op `{op}`; it has {}", ops.join(", ")))
 }
 
 impl fmt::Display for Fault {

@@ -4,12 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Chip, ROW_ALIGN_BYTES};
 
-/// The smallest magnitude that a matrix product cannot hold (R25).
-#[allow(dead_code)]
-pub(crate) const PRODUCT_LIMIT: f32 = 32768.0;
 /// The largest magnitude that survives the narrow paths of R20 and R41.
-#[allow(dead_code)]
-pub(crate) const NARROW_LIMIT: f32 = 4094.0;
+pub(crate) const NARROW_LIMIT: f64 = 4094.0;
 /// The worst absolute error reported for the sigmoid table.
 pub(crate) const SIGMOID_ERROR: f32 = 0.0034;
 
@@ -92,6 +88,20 @@ impl Profile {
             enforced_rules: Vec::new(),
             waived_rules: Vec::new(),
         }
+    }
+
+    /// Says why the simulator cannot behave so, if it cannot.
+    pub(crate) fn verify(&self) -> Result<(), String> {
+        if !self.row_align_bytes.is_power_of_two() || self.row_align_bytes > 16384 {
+            return Err(format!(
+                "`row_align_bytes` must be a power of two up to 16384, not {}",
+                self.row_align_bytes
+            ));
+        }
+        if !(0.0..=1.0).contains(&self.sigmoid_error) {
+            return Err(format!("`sigmoid_error` must lie between 0 and 1, not {}", self.sigmoid_error));
+        }
+        Ok(())
     }
 }
 
