@@ -1,0 +1,248 @@
+//! Running one step: finding its operands and calling its kernel.
+
+use std::ops::Range;
+
+use anetrain_graph::{Binary, Graph, Node, Op, ParamInfo, Params};
+
+use crate::arena::{MAX_WRITES, Rest};
+use crate::gemm::{self, Matrix, MatrixMut, Onto, Stored, with_elements};
+use crate::kernels::attention::{self, Attention};
+use crate::kernels::broadcast::Repeat;
+use crate::kernels::{Sum, convert, elementwise, head, norm, rope, rows, softmax};
+use crate::parallel::{self, InPlace};
+use crate::plan::{Place, Plan, Step};
+use crate::{Arena, Gradients};
+
+/// Whether an op can read this parameter, as this operand, where and as it is stored.
+pub(crate) fn reads_directly(op: &Op, operand: usize, param: &ParamInfo) -> bool {
+    match (op, operand) {
+        (Op::MatMul { .. } | Op::HeadLoss | Op::HeadLossGrad, 1) | (Op::Embed | Op::Param(_), 0) => true,
+        (Op::Store, _) => operand == 0,
+        _ => param.element_bytes == size_of::<f32>(),
+    }
+}
+
+/// The scratch space that a node's kernel needs.
+pub(crate) fn scratch_len(graph: &Graph, node: &Node) -> usize {
+    let shape = |operand: usize| graph.shape(node.inputs[operand]);
+    match node.op {
+        Op::RmsNormGainGrad { .. } => {
+            norm::partial_sums(shape(0)[0] * shape(0)[1], shape(1)[0]) * shape(1)[0]
+        }
+        Op::AttentionGrad { .. } => attention::scratch_len(shape(0)[0], shape(0)[1], shape(1)[1]),
+        Op::HeadLoss | Op::HeadLossGrad => head::scratch_len(shape(0)[0], shape(0)[1], shape(1)[0]),
+        _ => 0,
+    }
+}
+
+pub(crate) fn run(
+    graph: &Graph,
+    plan: &Plan,
+    step: &Step,
+    arena: &mut Arena,
+    params: &mut Params,
+    gradients: &mut Gradients,
+) {
+    let node = graph.node(step.node);
+    if let (Op::Store, &[Place::Param(cache), rows, slots]) = (&node.op, step.operands.as_slice()) {
+        let cache = params.f32_mut(cache).expect("a cache is held in f32");
+        return rows::store(cache, &arena.reals[range(plan, rows)], &arena.indices[range(plan, slots)]);
+    }
+    let mut ranges: [Range<usize>; MAX_WRITES] = Default::default();
+    ranges.iter_mut().zip(&step.results).for_each(|(slot, &result)| *slot = range(plan, result));
+    ranges[MAX_WRITES - 1] = step.scratch.map_or(0..0, |scratch| range(plan, Place::Arena(scratch)));
+    let ([first, second, third, scratch], rest) = Rest::cut(&mut arena.reals, ranges);
+    let mut results = [first, second, third].map(|values| Sum { values, fresh: true });
+    // Only the last result can be a gradient.
+    if let Some(&Place::Gradient(id)) = step.results.last() {
+        let (values, fresh) = gradients.target(id);
+        results[step.results.len() - 1] = Sum { values, fresh };
+    }
+    Call { graph, node, plan, step, rest, indices: &arena.indices, params }.kernel(results, scratch);
+}
+
+fn range(plan: &Plan, place: Place) -> Range<usize> {
+    match place {
+        Place::Arena(buffer) | Place::Indices(buffer) => plan.places[buffer].clone().unwrap_or_default(),
+        Place::Param(_) | Place::Gradient(_) => 0..0,
+    }
+}
+
+/// A step with all that it reads.
+struct Call<'a> {
+    graph: &'a Graph,
+    node: &'a Node,
+    plan: &'a Plan,
+    step: &'a Step,
+    rest: Rest<'a>,
+    indices: &'a [i32],
+    params: &'a Params,
+}
+
+impl<'a> Call<'a> {
+    fn kernel(&self, [y, second, third]: [Sum<'a>; 3], scratch: &mut [f32]) {
+        match self.node.op {
+            Op::Input(_) | Op::Store => unreachable!("{:?} has no kernel", self.node.op),
+            Op::Param(_) => with_elements!(self.stored(0), |stored| {
+                InPlace::new(y.values).update(1, |offset, y| convert::widen(&stored[offset..], y));
+            }),
+            Op::Fill(value) => InPlace::new(y.values).update(1, |_, y| y.fill(value)),
+            Op::Unary(function) => self.in_place(0, y).update(1, |_, x| elementwise::unary(function, x)),
+            Op::Binary(function) => self.binary(function, y),
+            Op::MatMul { transpose_a, transpose_b } => self.product(transpose_a, transpose_b, y),
+            Op::Reshape => self.in_place(0, y).update(1, |_, _| {}),
+            Op::Transpose => rows::transpose(self.real(0), self.shape(0)[0], y.values),
+            Op::SumTo => Repeat::new(self.shape(0), self.result_shape()).sum(self.real(0), y),
+            Op::Broadcast => self.repeat(0).broadcast(self.real(0), y.values),
+            Op::Softmax => {
+                let width = self.width(0);
+                self.in_place(0, y).update(width, |_, x| x.chunks_mut(width).for_each(softmax::softmax));
+            }
+            Op::Embed => with_elements!(self.stored(0), |table| rows::embed(table, self.index(1), y.values)),
+            Op::EmbedGrad => rows::embed_grad(self.real(0), self.index(1), y),
+            Op::RmsNorm { eps } => norm::forward(self.in_place(0, y), self.real(1), eps),
+            Op::RmsNormGrad { eps } => norm::backward(self.real(0), self.real(1), self.in_place(0, y), eps),
+            Op::RmsNormGainGrad { eps } => norm::gain_backward(self.real(0), self.real(2), eps, y, scratch),
+            Op::RopeTable(ref frequencies) => {
+                rope::table(self.index(0), frequencies, y.values, second.values)
+            }
+            Op::Rope { inverse } => {
+                rope::rotate(
+                    self.in_place(0, y),
+                    self.width(0),
+                    [self.real(1), self.real(2)],
+                    self.width(1),
+                    inverse,
+                );
+            }
+            Op::Attention { head_dim } => self.attention(head_dim).forward(self.index(3), y.values),
+            Op::AttentionGrad { head_dim } => {
+                let gradients = [y.values, second.values, third.values];
+                self.attention(head_dim).backward(self.index(3), self.real(4), gradients, scratch);
+            }
+            Op::CachedAttention { head_dim } => self.attention(head_dim).cached(self.index(3), y.values),
+            Op::SwiGlu => {
+                let up = self.real(1);
+                self.in_place(0, y).update(1, |offset, gate| elementwise::swiglu(gate, &up[offset..]));
+            }
+            Op::SwiGluGrad => {
+                let (results, dy) = ([self.in_place(0, y), self.in_place(1, second)], self.real(2));
+                parallel::update(results, 1, &|offset, [gate, up]| {
+                    elementwise::swiglu_grad(gate, up, &dy[offset..])
+                });
+            }
+            Op::HeadLoss => y.values[0] = self.head(None, scratch),
+            Op::HeadLossGrad => {
+                let dweight = (self.step.results.len() == 3).then_some(third);
+                let backward = head::Backward { dloss: self.real(3)[0], dx: second.values, dweight };
+                y.values[0] = self.head(Some(backward), scratch);
+            }
+            Op::Accumulate(_) => y.add(self.real(0)),
+        }
+    }
+
+    fn binary(&self, function: Binary, y: Sum<'a>) {
+        let (y, other) = match self.step.starts[0] {
+            Some(operand) => (self.in_place(0, y), 1 - operand),
+            None => {
+                self.repeat(0).broadcast(self.real(0), y.values);
+                (InPlace::new(y.values), 1)
+            }
+        };
+        self.repeat(other).binary(function, y, self.real(other));
+    }
+
+    fn product(&self, transpose_a: bool, transpose_b: bool, y: Sum<'a>) {
+        let (rows, columns) = (self.result_shape()[0], self.result_shape()[1]);
+        let onto = match (self.step.operands.len() > 2).then(|| self.real_unless_taken(2)) {
+            None => Onto::unless(y.fresh),
+            Some(None) => Onto::Result,
+            Some(Some(addend)) => Onto::Other(Matrix::strided(
+                addend,
+                rows,
+                columns,
+                if addend.len() == columns { 0 } else { columns },
+            )),
+        };
+        let (a, y) = (self.matrix(0).transposed_if(transpose_a), MatrixMut::dense(y.values, columns));
+        with_elements!(self.stored(1), |b| {
+            gemm::multiply(
+                a,
+                Matrix::dense(b, self.width(1)).transposed_if(transpose_b),
+                self.step.scale,
+                onto,
+                y,
+            );
+        });
+    }
+
+    fn head(&self, backward: Option<head::Backward<'_>>, scratch: &mut [f32]) -> f32 {
+        with_elements!(self.stored(1), |weight| head::loss(
+            self.real(0),
+            weight,
+            self.index(2),
+            backward,
+            scratch
+        ))
+    }
+
+    fn attention(&self, head_dim: usize) -> Attention<'a> {
+        Attention { q: self.matrix(0), k: self.matrix(1), v: self.matrix(2), head_dim }
+    }
+
+    fn shape(&self, operand: usize) -> &'a [usize] {
+        self.graph.shape(self.node.inputs[operand])
+    }
+
+    fn width(&self, operand: usize) -> usize {
+        self.shape(operand).last().copied().unwrap_or(1)
+    }
+
+    fn result_shape(&self) -> &'a [usize] {
+        self.graph.shape(self.node.outputs[0])
+    }
+
+    fn repeat(&self, operand: usize) -> Repeat<'a> {
+        Repeat::new(self.result_shape(), self.shape(operand))
+    }
+
+    fn stored(&self, operand: usize) -> Stored<'a> {
+        match self.step.operands[operand] {
+            Place::Param(id) => self.params.data(id).into(),
+            _ => Stored::F32(self.real(operand)),
+        }
+    }
+
+    /// An operand, unless a result has taken over its buffer.
+    fn real_unless_taken(&self, operand: usize) -> Option<&'a [f32]> {
+        match self.step.operands[operand] {
+            Place::Param(id) => match self.params.data(id).into() {
+                Stored::F32(values) => Some(values),
+                _ => panic!(
+                    "{} is not stored as the program's schema says",
+                    self.params.schema().info(id).name
+                ),
+            },
+            place => self.rest.get(&range(self.plan, place)),
+        }
+    }
+
+    fn real(&self, operand: usize) -> &'a [f32] {
+        self.real_unless_taken(operand).expect("only an operand that starts a result shares its buffer")
+    }
+
+    fn matrix(&self, operand: usize) -> Matrix<'a> {
+        Matrix::dense(self.real(operand), self.width(operand))
+    }
+
+    fn index(&self, operand: usize) -> &'a [i32] {
+        &self.indices[range(self.plan, self.step.operands[operand])]
+    }
+
+    fn in_place(&self, result: usize, y: Sum<'a>) -> InPlace<'a> {
+        InPlace {
+            values: y.values,
+            start: self.step.starts[result].and_then(|operand| self.real_unless_taken(operand)),
+        }
+    }
+}

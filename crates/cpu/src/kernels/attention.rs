@@ -1,0 +1,252 @@
+//! Causal attention, one head of one sequence at a time.
+//!
+//! Queries are taken in blocks, and a block's scores reach only as far as its last query sees. So the work is
+//! about half of the square, and memory is linear in the length. The backward pass computes the scores again.
+
+use std::ops::Range;
+
+use super::elementwise::add_scaled;
+use super::softmax::{softmax, softmax_grad};
+use crate::gemm::tile::{self, Panels};
+use crate::gemm::{Matrix, MatrixMut, Onto, dots, pack};
+use crate::memory::{padded, with_workspace};
+use crate::parallel::{self, InPlace};
+
+/// The queries in a block.
+const BLOCK: usize = 24;
+/// A task has one head of the sequences that start within this many tokens.
+const TASK_TOKENS: usize = 64;
+/// Up to this many queries, dot products beat packing the keys.
+const FEW_QUERIES: usize = 4;
+
+/// The operands, each with all its heads side by side.
+#[derive(Clone, Copy)]
+pub(crate) struct Attention<'a> {
+    pub q: Matrix<'a>,
+    pub k: Matrix<'a>,
+    pub v: Matrix<'a>,
+    pub head_dim: usize,
+}
+
+/// The space that [`Attention::backward`] needs: with grouped queries, each query head's own `dk` and `dv`.
+pub(crate) fn scratch_len(tokens: usize, q_width: usize, kv_width: usize) -> usize {
+    if q_width == kv_width { 0 } else { 2 * tokens * q_width }
+}
+
+impl<'a> Attention<'a> {
+    pub fn forward(&self, positions: &[i32], y: &mut [f32]) {
+        let y = MatrixMut::dense(y, self.q.columns());
+        self.for_each_head(positions, &|tokens, head| {
+            // SAFETY: no other call has these tokens of this head.
+            let y = unsafe { y.shared_block(tokens.clone(), self.channels(head)) };
+            self.head(tokens.clone(), tokens, head).attend(&|query| query + 1, y);
+        });
+    }
+
+    /// `k` and `v` are caches, of which each query sees the rows up to its slot.
+    pub fn cached(&self, slots: &[i32], y: &mut [f32]) {
+        let visible = |query: usize| slots[query].max(0) as usize + 1;
+        let keys = (0..slots.len()).map(visible).max().unwrap_or(1);
+        let y = MatrixMut::dense(y, self.q.columns());
+        parallel::for_each(self.heads(), &|index| {
+            // SAFETY: no other call has this head.
+            let y = unsafe { y.shared_block(0..slots.len(), self.channels(index)) };
+            let head = self.head(0..slots.len(), 0..keys, index);
+            if slots.len() <= FEW_QUERIES {
+                head.attend_singly(&visible, y)
+            } else {
+                head.attend(&visible, y)
+            }
+        });
+    }
+
+    pub fn backward(
+        &self,
+        positions: &[i32],
+        dy: &[f32],
+        [dq, dk, dv]: [&mut [f32]; 3],
+        scratch: &mut [f32],
+    ) {
+        if scratch.is_empty() {
+            return self.backward_by_head(positions, dy, [dq, dk, dv]);
+        }
+        let (head_dk, head_dv) = scratch.split_at_mut(dq.len());
+        self.backward_by_head(positions, dy, [dq, head_dk, head_dv]);
+        let (size, group) = (self.head_dim, self.q.columns() / self.k.columns());
+        for (total, shares) in [(dk, &*head_dk), (dv, &*head_dv)] {
+            InPlace::new(total).update(size, |offset, totals| {
+                for (total, shares) in
+                    totals.chunks_mut(size).zip(shares[offset * group..].chunks(size * group))
+                {
+                    total.copy_from_slice(&shares[..size]);
+                    shares.chunks(size).skip(1).for_each(|share| add_scaled(total, 1.0, share));
+                }
+            });
+        }
+    }
+
+    /// All three gradients have the shape of the queries.
+    fn backward_by_head(&self, positions: &[i32], dy: &[f32], gradients: [&mut [f32]; 3]) {
+        let dy = Matrix::dense(dy, self.q.columns());
+        let gradients = gradients.map(|values| MatrixMut::dense(values, self.q.columns()));
+        self.for_each_head(positions, &|tokens, head| {
+            // SAFETY: no other call has these tokens of this head.
+            let gradients =
+                gradients.each_ref().map(|g| unsafe { g.shared_block(tokens.clone(), self.channels(head)) });
+            let dy = dy.block(tokens.clone(), self.channels(head));
+            self.head(tokens.clone(), tokens, head).differentiate(dy, gradients);
+        });
+    }
+
+    /// Calls `work` once for each head of each sequence, in parallel.
+    fn for_each_head(&self, positions: &[i32], work: &(dyn Fn(Range<usize>, usize) + Sync)) {
+        parallel::for_each(positions.len().div_ceil(TASK_TOKENS) * self.heads(), &|task| {
+            let first = task / self.heads() * TASK_TOKENS;
+            for start in
+                (first..positions.len().min(first + TASK_TOKENS)).filter(|&token| positions[token] == 0)
+            {
+                let rest = positions[start + 1..].iter().take_while(|&&position| position != 0).count();
+                work(start..start + 1 + rest, task % self.heads());
+            }
+        });
+    }
+
+    fn heads(&self) -> usize {
+        self.q.columns() / self.head_dim
+    }
+
+    fn channels(&self, head: usize) -> Range<usize> {
+        head * self.head_dim..(head + 1) * self.head_dim
+    }
+
+    fn head(&self, queries: Range<usize>, keys: Range<usize>, head: usize) -> Head<'a> {
+        let shared = self.channels(head / (self.q.columns() / self.k.columns()));
+        Head {
+            q: self.q.block(queries, self.channels(head)),
+            k: self.k.block(keys.clone(), shared.clone()),
+            v: self.v.block(keys.clone(), shared),
+            size: self.head_dim,
+            scale: (self.head_dim as f32).sqrt().recip(),
+            // An odd number of cache lines, so that a column spreads over the cache.
+            key_step: padded(keys.len()) | 16,
+        }
+    }
+}
+
+/// One head of one sequence.
+struct Head<'a> {
+    q: Matrix<'a>,
+    k: Matrix<'a>,
+    v: Matrix<'a>,
+    size: usize,
+    scale: f32,
+    /// The distance between rows that have a value for each key.
+    key_step: usize,
+}
+
+impl Head<'_> {
+    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        let queries = self.q.rows();
+        (0..queries).step_by(BLOCK).map(move |first| first..queries.min(first + BLOCK))
+    }
+
+    /// Keys or values with a row for each channel.
+    fn by_channel<'s>(&self, matrix: Matrix<'_>, space: &'s mut [f32]) -> Panels<'s> {
+        pack::transpose(matrix, space, self.key_step);
+        Panels::rows(space, self.key_step)
+    }
+
+    /// A matrix with a row for each token.
+    fn by_token<'s>(&self, matrix: Matrix<'_>, space: &'s mut [f32]) -> Panels<'s> {
+        pack::copy(matrix, space, padded(self.size));
+        Panels::rows(space, padded(self.size))
+    }
+
+    /// The weights that a block of queries gives to as many keys as any of them sees.
+    fn weights<'s>(
+        &self,
+        queries: Range<usize>,
+        keys: Panels<'_>,
+        visible: &dyn Fn(usize) -> usize,
+        space: &'s mut [f32],
+    ) -> Matrix<'s> {
+        let (rows, seen) = (queries.len(), queries.clone().map(visible).max().unwrap_or(1));
+        let scores = MatrixMut::strided(space, rows, seen, self.key_step);
+        tile::multiply(self.q.block(queries.clone(), 0..self.size), keys, self.scale, Onto::Nothing, scores);
+        for (row, query) in space.chunks_mut(self.key_step).zip(queries) {
+            // Whole vectors are quicker than a short one, and a masked score gets no weight.
+            let (count, whole) = (visible(query), padded(visible(query)));
+            row[count..whole].fill(f32::NEG_INFINITY);
+            softmax(&mut row[..whole]);
+            row[whole..seen.max(whole)].fill(0.0);
+        }
+        Matrix::strided(space, rows, seen, self.key_step)
+    }
+
+    /// `visible` says how many keys each query sees.
+    fn attend(&self, visible: &dyn Fn(usize) -> usize, mut y: MatrixMut<'_>) {
+        let lens = [self.size * self.key_step, self.k.rows() * padded(self.size), BLOCK * self.key_step];
+        with_workspace(lens, |[keys, values, weights]| {
+            let (keys, values) = (self.by_channel(self.k, keys), self.by_token(self.v, values));
+            for queries in self.blocks() {
+                let weights = self.weights(queries.clone(), keys, visible, weights);
+                tile::multiply(weights, values, 1.0, Onto::Nothing, y.block(queries, 0..self.size));
+            }
+        });
+    }
+
+    /// As [`Head::attend`], reading keys and values where they are.
+    fn attend_singly(&self, visible: &dyn Fn(usize) -> usize, mut y: MatrixMut<'_>) {
+        for query in 0..self.q.rows() {
+            let seen = visible(query);
+            with_workspace([seen], |[weights]| {
+                let (q, k) =
+                    (self.q.block(query..query + 1, 0..self.size), self.k.block(0..seen, 0..self.size));
+                dots::multiply(q, k, self.scale, Onto::Nothing, &mut MatrixMut::dense(weights, seen));
+                softmax(weights);
+                let y = y.row(query);
+                y.fill(0.0);
+                weights.iter().enumerate().for_each(|(key, &weight)| add_scaled(y, weight, self.v.row(key)));
+            });
+        }
+    }
+
+    /// With weights `p` and `ds` the gradient of their scores: `dv = pᵀ·dy`, `dq = ds·k` and `dk = dsᵀ·q`.
+    fn differentiate(&self, dy: Matrix<'_>, [mut dq, mut dk, mut dv]: [MatrixMut<'_>; 3]) {
+        let (tokens, size, step, channels) = (self.q.rows(), self.size, padded(self.size), || 0..self.size);
+        let (wide, tall, scores) = (size * self.key_step, tokens * step, BLOCK * self.key_step);
+        let lens = [wide, wide, tall, tall, tall, scores, scores, BLOCK * step];
+        with_workspace(lens, |[keys, values, key_rows, dk_sum, dv_sum, p, ds, block]| {
+            let (keys, values) = (self.by_channel(self.k, keys), self.by_channel(self.v, values));
+            let key_rows = self.by_token(self.k, key_rows);
+            dk_sum.fill(0.0);
+            dv_sum.fill(0.0);
+            for queries in self.blocks() {
+                let (rows, seen) = (queries.len(), queries.end);
+                let (q, dy) =
+                    (self.q.block(queries.clone(), channels()), dy.block(queries.clone(), channels()));
+                let p = self.weights(queries.clone(), keys, &|query| query + 1, p);
+                tile::multiply(
+                    dy,
+                    values,
+                    1.0,
+                    Onto::Nothing,
+                    MatrixMut::strided(ds, rows, seen, self.key_step),
+                );
+                (0..rows).for_each(|row| softmax_grad(p.row(row), &mut ds[row * self.key_step..][..seen]));
+                let ds = Matrix::strided(ds, rows, seen, self.key_step);
+                tile::multiply(ds, key_rows, self.scale, Onto::Nothing, dq.block(queries, channels()));
+                for (left, right, scale, sum) in
+                    [(ds, q, self.scale, &mut *dk_sum), (p, dy, 1.0, &mut *dv_sum)]
+                {
+                    let sum = MatrixMut::strided(sum, seen, step, step);
+                    tile::multiply(left.transposed(), self.by_token(right, block), scale, Onto::Result, sum);
+                }
+            }
+            for token in 0..tokens {
+                dk.row(token).copy_from_slice(&dk_sum[token * step..][..size]);
+                dv.row(token).copy_from_slice(&dv_sum[token * step..][..size]);
+            }
+        });
+    }
+}

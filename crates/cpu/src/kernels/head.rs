@@ -1,0 +1,109 @@
+//! A linear classifier and its cross-entropy, a few rows of logits at a time.
+
+use super::Sum;
+use super::softmax::cross_entropy;
+use crate::gemm::{self, Matrix, MatrixMut, Onto};
+use crate::memory::{carve, carved_len, padded};
+use crate::parallel;
+use crate::simd::Element;
+
+/// The most rows of logits that are held. Each batch of rows streams the weights through the cache once for
+/// each product, so with far fewer the products would wait for memory.
+const MAX_ROWS: usize = 256;
+
+/// Where the gradients go.
+pub(crate) struct Backward<'a> {
+    pub dloss: f32,
+    pub dx: &'a mut [f32],
+    pub dweight: Option<Sum<'a>>,
+}
+
+/// The distance between rows of logits: an odd number of cache lines, so that a column spreads over the cache.
+fn logits_step(classes: usize) -> usize {
+    padded(classes) | 16
+}
+
+/// Space for a batch's logits, its rows of `x` and then of `dx`, and its losses.
+fn parts(tokens: usize, width: usize, classes: usize) -> [usize; 3] {
+    let rows = tokens.min(MAX_ROWS);
+    [rows * logits_step(classes), rows * width, rows]
+}
+
+pub(crate) fn scratch_len(tokens: usize, width: usize, classes: usize) -> usize {
+    carved_len(parts(tokens, width, classes))
+}
+
+/// The loss summed over the rows of `x` that have a target. The other rows cost nothing.
+pub(crate) fn loss<T: Element>(
+    x: &[f32],
+    weight: &[T],
+    targets: &[i32],
+    mut backward: Option<Backward<'_>>,
+    scratch: &mut [f32],
+) -> f32 {
+    let width = x.len() / targets.len();
+    let weight = Matrix::dense(weight, width);
+    let (classes, step) = (weight.rows(), logits_step(weight.rows()));
+    let [logits, gathered, losses] = carve(scratch, parts(targets.len(), width, classes));
+    let mut remaining = (0..targets.len()).filter(|&token| targets[token] >= 0);
+    let count = remaining.clone().count();
+    if let Some(backward) = backward.as_mut().filter(|_| count < targets.len()) {
+        backward.dx.fill(0.0);
+    }
+    let (mut total, mut tokens) = (0.0, [0; MAX_ROWS]);
+    for batches_left in (1..=count.div_ceil(MAX_ROWS)).rev() {
+        let tokens = &mut tokens[..remaining.clone().count().div_ceil(batches_left)];
+        tokens.iter_mut().zip(&mut remaining).for_each(|(slot, token)| *slot = token);
+        let (rows, gathered) = (tokens.len(), &mut gathered[..tokens.len() * width]);
+        for (row, token) in gathered.chunks_mut(width).zip(&*tokens) {
+            row.copy_from_slice(&x[token * width..][..width]);
+        }
+        let out = MatrixMut::strided(logits, rows, classes, step);
+        gemm::multiply(Matrix::dense(gathered, width), weight.transposed(), 1.0, Onto::Nothing, out);
+        let dloss = backward.as_ref().map(|backward| backward.dloss);
+        cross_entropies(logits, classes, |row| targets[tokens[row]] as usize, dloss, &mut losses[..rows]);
+        total += losses[..rows].iter().map(|&loss| f64::from(loss)).sum::<f64>();
+        if let Some(backward) = &mut backward {
+            backward.add(Matrix::strided(logits, rows, classes, step), weight, gathered, tokens);
+        }
+    }
+    backward.and_then(|backward| backward.dweight).map(Sum::settle);
+    total as f32
+}
+
+fn cross_entropies(
+    logits: &mut [f32],
+    classes: usize,
+    target: impl Fn(usize) -> usize + Sync,
+    dloss: Option<f32>,
+    losses: &mut [f32],
+) {
+    let (step, group) = (logits_step(classes), ((1 << 15) / classes).max(1));
+    let groups = logits.chunks_mut(group * step).zip(losses.chunks_mut(group)).enumerate();
+    parallel::for_items(groups, |(index, (logits, losses))| {
+        for ((logits, loss), row) in logits.chunks_mut(step).zip(losses).zip(index * group..) {
+            *loss = cross_entropy(&mut logits[..classes], target(row), dloss);
+        }
+    });
+}
+
+impl Backward<'_> {
+    /// Takes in one batch. `gathered` holds its rows of `x`, and is overwritten.
+    fn add<T: Element>(
+        &mut self,
+        dlogits: Matrix<'_>,
+        weight: Matrix<'_, T>,
+        gathered: &mut [f32],
+        tokens: &[usize],
+    ) {
+        let width = weight.columns();
+        if let Some(Sum { values, fresh }) = &mut self.dweight {
+            let (onto, out) = (Onto::unless(std::mem::take(fresh)), MatrixMut::dense(values, width));
+            gemm::multiply(dlogits.transposed(), Matrix::dense(gathered, width), 1.0, onto, out);
+        }
+        gemm::multiply(dlogits, weight, 1.0, Onto::Nothing, MatrixMut::dense(gathered, width));
+        for (row, token) in gathered.chunks(width).zip(tokens) {
+            self.dx[token * width..][..width].copy_from_slice(row);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Choosing an instruction set at run time.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::LazyLock;
+
+use crate::{Error, Result};
+
+/// An instruction set that this processor has. The environment variable `ANETRAIN_ISA` (`avx512`,
+/// `avx2`, `neon` or `scalar`) overrides the choice of the widest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    Scalar,
+}
+
+static REQUESTED: LazyLock<Result<Isa>> =
+    LazyLock::new(|| Isa::named(&std::env::var_os("ANETRAIN_ISA").unwrap_or_default().to_string_lossy()));
+
+thread_local! {
+    static CURRENT: Cell<Option<Isa>> = const { Cell::new(None) };
+}
+
+impl Isa {
+    /// Every instruction set that can run here, the widest first.
+    pub fn available() -> Vec<Self> {
+        let mut levels = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+        {
+            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
+                levels.push(Level::Avx512);
+            }
+            levels.push(Level::Avx2);
+        }
+        #[cfg(target_arch = "aarch64")]
+        levels.push(Level::Neon);
+        levels.into_iter().chain([Level::Scalar]).map(Self).collect()
+    }
+
+    /// The instruction set that kernels use on this thread.
+    #[inline]
+    pub fn current() -> Self {
+        CURRENT.get().unwrap_or_else(|| {
+            // A bad request is reported by `Program::begin`.
+            let isa = REQUESTED.clone().unwrap_or(Self(Level::Scalar));
+            isa.use_on_this_thread();
+            isa
+        })
+    }
+
+    /// Makes this thread's kernels use this instruction set. Call it on every thread of a pool, from its
+    /// start handler, or results will depend on which thread takes which share.
+    pub fn use_on_this_thread(self) {
+        CURRENT.set(Some(self));
+    }
+
+    /// Fails if `ANETRAIN_ISA` asks for something that cannot run here.
+    pub(crate) fn check_request() -> Result<()> {
+        REQUESTED.clone().map(drop)
+    }
+
+    /// Only [`Isa::available`] makes an `Isa`, so the processor has this level.
+    #[inline]
+    pub(crate) fn level(self) -> Level {
+        self.0
+    }
+
+    fn named(name: &str) -> Result<Self> {
+        let (name, all) = (name.trim(), Self::available());
+        let found = all.iter().find(|isa| name.is_empty() || isa.to_string().eq_ignore_ascii_case(name));
+        found.copied().ok_or_else(|| Error::UnknownIsa {
+            requested: name.into(),
+            available: all.iter().map(Self::to_string).collect::<Vec<_>>().join(", "),
+        })
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{:?}", self.0).to_lowercase())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_choose_a_set_or_list_the_choices() {
+        assert_eq!(Isa::named(""), Ok(Isa::available()[0]));
+        assert_eq!(Isa::named(" Scalar"), Ok(Isa(Level::Scalar)));
+        let message = Isa::named("mmx").unwrap_err().to_string();
+        assert!(message.contains("`mmx`") && message.ends_with("scalar"), "{message}");
+    }
+}
