@@ -3,6 +3,7 @@
 //! A [`Program`] is the syntax tree of MIL text. A [`Builder`] makes one, `to_string` prints it
 //! and `parse` reads it back.
 //! [`Typed`] is one function with its names resolved and its types verified, ready to be run.
+//! [`check()`] holds a program against the [`RULES`] that others have found on hardware.
 //!
 //! ```
 //! use anetrain_mil::{Builder, DType, Typed};
@@ -20,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod check;
 mod chip;
 mod decode;
 mod emit;
@@ -35,6 +37,9 @@ mod types;
 mod weights;
 
 pub use builder::{Builder, IntoOperand, Var};
+pub use check::{
+    Confidence, Diagnostic, RULES, Rule, SOURCES, Severity, check, check_all_chips, check_weights,
+};
 pub use chip::{Chip, UnknownChip};
 pub use emit::Ordered;
 pub use op::{Binary, Conv, GeluMode, Op, Reduce, Slice, Unary};

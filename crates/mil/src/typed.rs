@@ -61,6 +61,17 @@ impl Typed {
         errors.into_iter().next().map_or(Ok(typed), Err)
     }
 
+    /// For each value, whether it depends on an input. The compiler folds the others into constants.
+    pub(crate) fn run_time_values(&self) -> Vec<bool> {
+        let mut run_time = vec![false; self.values.len()];
+        self.inputs.iter().for_each(|id| run_time[id.0] = true);
+        for steps in self.steps.chunk_by(|a, b| a.statement == b.statement) {
+            let depends = steps[0].operands.iter().any(|id| run_time[id.0]);
+            steps.iter().for_each(|step| run_time[step.result.0] = depends);
+        }
+        run_time
+    }
+
     /// Resolves as much as it can: a faulty statement becomes [`Op::Other`].
     pub(crate) fn with_errors(function: &Function) -> (Self, Vec<Error>) {
         let mut scope = Scope::default();
