@@ -4,6 +4,8 @@
 //! in its core's second-level cache, widening it if need be, and runs the rows of the left operand past it.
 //! Tasks share nothing that they write, so a product forks once and has no barrier.
 
+#[cfg(any(all(target_arch = "aarch64", target_os = "macos"), test))]
+mod accelerate;
 pub(crate) mod dots;
 mod matrix;
 pub(crate) mod pack;
@@ -38,6 +40,10 @@ pub(crate) fn multiply<T: Element>(
     c: MatrixMut<'_>,
 ) {
     assert!((a.rows, a.columns, b.columns) == (c.rows, b.rows, c.columns));
+    #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
+    if crate::Isa::current().level() == crate::simd::Level::Accelerate && accelerate::suits(a, b, &c) {
+        return accelerate::multiply(a, b, scale, onto, c);
+    }
     let grid = Grid::new(a.rows, a.columns, b.columns);
     let by_dots = a.rows <= FEW_ROWS && a.has_dense_rows() && !b.has_dense_rows();
     let depth = 0..a.columns;

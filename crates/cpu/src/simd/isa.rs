@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use crate::{Error, Result};
 
 /// An instruction set that this processor has. The environment variable `ANETRAIN_ISA` (`avx512`,
-/// `avx2`, `neon` or `scalar`) overrides the choice of the widest.
+/// `avx2`, `accelerate`, `neon` or `scalar`) overrides the choice of the fastest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa(Level);
 
@@ -17,6 +17,9 @@ pub(crate) enum Level {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    /// NEON, with large matrix products left to Accelerate.
+    #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
+    Accelerate,
     #[cfg(target_arch = "aarch64")]
     Neon,
     Scalar,
@@ -30,7 +33,7 @@ thread_local! {
 }
 
 impl Isa {
-    /// Every instruction set that can run here, the widest first.
+    /// Every instruction set that can run here, the fastest first.
     pub fn available() -> Vec<Self> {
         let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]
@@ -43,6 +46,8 @@ impl Isa {
             }
             levels.push(Level::Avx2);
         }
+        #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
+        levels.push(Level::Accelerate);
         #[cfg(target_arch = "aarch64")]
         levels.push(Level::Neon);
         levels.into_iter().chain([Level::Scalar]).map(Self).collect()

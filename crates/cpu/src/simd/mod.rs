@@ -100,6 +100,12 @@ pub(crate) trait Element: Copy + Default + Sync {
     /// `from` must be valid for `V::LANES` elements.
     unsafe fn load<V: Vector>(from: *const Self) -> V;
 
+    /// The same values, if they need no widening.
+    #[cfg(any(all(target_arch = "aarch64", target_os = "macos"), test))]
+    fn as_f32(_: &[Self]) -> Option<&[f32]> {
+        None
+    }
+
     /// Up to `V::LANES` values, followed by zeros.
     #[inline(always)]
     fn load_some<V: Vector>(from: &[Self]) -> V {
@@ -111,14 +117,14 @@ pub(crate) trait Element: Copy + Default + Sync {
 }
 
 macro_rules! element {
-    ($type:ty, $load:ident $(, $extra:item)?) => {
+    ($type:ty, $load:ident $(, $extra:item)*) => {
         impl Element for $type {
             #[inline(always)]
             unsafe fn load<V: Vector>(from: *const Self) -> V {
                 // SAFETY: the caller's promise is the one that the vector needs.
                 unsafe { V::$load(from) }
             }
-            $($extra)?
+            $($extra)*
         }
     };
 }
@@ -129,6 +135,10 @@ element!(
     #[inline(always)]
     fn load_some<V: Vector>(from: &[f32]) -> V {
         V::load_some(from, 0.0)
+    },
+    #[cfg(any(all(target_arch = "aarch64", target_os = "macos"), test))]
+    fn as_f32(values: &[f32]) -> Option<&[f32]> {
+        Some(values)
     }
 );
 element!(f16, load_f16);
@@ -236,6 +246,11 @@ macro_rules! vectorized {
                 body::<$crate::simd::x86::Avx2, $($($names)*)?>($($arg),*)
             }
 
+            #[cfg(target_arch = "aarch64")]
+            fn neon<$($($generics)*)?>($($arg: $type),*) $(-> $result)? {
+                body::<$crate::simd::neon::Neon, $($($names)*)?>($($arg),*)
+            }
+
             #[inline(never)]
             fn scalar<$($($generics)*)?>($($arg: $type),*) $(-> $result)? {
                 body::<f32, $($($names)*)?>($($arg),*)
@@ -248,8 +263,10 @@ macro_rules! vectorized {
                 // SAFETY: as above.
                 #[cfg(target_arch = "x86_64")]
                 $crate::simd::Level::Avx2 => unsafe { avx2::<$($($names)*)?>($($arg),*) },
+                #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
+                $crate::simd::Level::Accelerate => neon::<$($($names)*)?>($($arg),*),
                 #[cfg(target_arch = "aarch64")]
-                $crate::simd::Level::Neon => body::<$crate::simd::neon::Neon, $($($names)*)?>($($arg),*),
+                $crate::simd::Level::Neon => neon::<$($($names)*)?>($($arg),*),
                 $crate::simd::Level::Scalar => scalar::<$($($names)*)?>($($arg),*),
             }
         }

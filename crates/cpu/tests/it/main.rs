@@ -1,0 +1,9 @@
+//! Every kernel against the graph crate's f64 reference, on every instruction set that runs here.
+
+mod allocation;
+mod harness;
+mod ops;
+mod products;
+mod programs;
+mod slices;
+mod transformer;
