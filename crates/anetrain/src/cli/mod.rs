@@ -12,6 +12,7 @@ mod logs;
 mod output;
 mod progress;
 mod report;
+mod source;
 
 use std::process::ExitCode;
 

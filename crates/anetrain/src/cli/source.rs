@@ -1,0 +1,58 @@
+//! The flags that name a model, the same in every command.
+
+#![allow(dead_code)]
+
+use std::path::PathBuf;
+
+use anetrain_train::{Opened, Source};
+use clap::ValueHint;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::progress::View;
+
+/// A model that must be named.
+#[derive(clap::Args, Clone, Debug)]
+#[group(skip)]
+#[command(mut_arg("model", |flag| flag.required(true)))]
+pub struct Args {
+    #[command(flatten)]
+    named: Optional,
+}
+
+/// A model that may be left out.
+#[derive(clap::Args, Clone, Debug, Default)]
+#[group(skip)]
+pub struct Optional {
+    /// A Hugging Face folder or hub id, a run folder, a llama2.c .bin, or a preset: tiny, stories15m,
+    /// stories42m, stories110m, qwen3-0.6b
+    #[arg(long, value_hint = ValueHint::AnyPath, value_parser = NonEmptyStringValueParser::new())]
+    model: Option<String>,
+    /// A PEFT adapter to use, or to go on training
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, requires = "model")]
+    adapter: Option<PathBuf>,
+    /// A tokenizer file, folder or hub id, in place of the model's
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath, requires = "model")]
+    tokenizer: Option<String>,
+}
+
+impl Optional {
+    /// What the flags name, if they name a model.
+    pub fn source(&self) -> Option<Source> {
+        let mut source = Source::new(self.model.as_ref()?);
+        source.adapter.clone_from(&self.adapter);
+        source.tokenizer.clone_from(&self.tokenizer);
+        Some(source)
+    }
+}
+
+impl Args {
+    /// What the flags name.
+    pub fn source(&self) -> Source {
+        self.named.source().expect("--model is required")
+    }
+
+    /// Finds the model and its tokenizer, and shows any download.
+    pub fn open(&self, view: &mut View) -> anyhow::Result<Opened> {
+        Ok(self.source().open(&mut |event| view.event(&event))?)
+    }
+}
