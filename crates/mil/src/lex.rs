@@ -69,9 +69,11 @@ impl<'a> Lexer<'a> {
     }
 
     fn advance(&mut self, bytes: usize) {
-        for c in self.rest()[..bytes].chars() {
+        let rest = self.rest();
+        for (at, c) in rest[..bytes].char_indices() {
+            let ends_line = c == '\n' || (c == '\r' && !rest[at..].starts_with("\r\n"));
             (self.line, self.column) =
-                if c == '\n' { (self.line + 1, 1) } else { (self.line, self.column + 1) };
+                if ends_line { (self.line + 1, 1) } else { (self.line, self.column + 1) };
         }
         self.offset += bytes;
     }
@@ -84,7 +86,7 @@ impl<'a> Lexer<'a> {
             } else if let Some(comment) = rest.strip_prefix("/*") {
                 comment.find("*/").ok_or_else(|| self.fault("this comment never ends"))? + 4
             } else {
-                rest.len() - rest.trim_ascii_start().len()
+                rest.len() - rest.trim_start().len()
             };
             if length == 0 {
                 return Ok(());

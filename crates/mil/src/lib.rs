@@ -4,6 +4,7 @@
 //! and `parse` reads it back.
 //! [`Typed`] is one function with its names resolved and its types verified, ready to be run.
 //! [`check()`] holds a program against the [`RULES`] that others have found on hardware.
+//! [`cost`] predicts how long it takes.
 //!
 //! ```
 //! use anetrain_mil::{Builder, DType, Typed};
@@ -23,11 +24,14 @@
 mod builder;
 mod check;
 mod chip;
+pub mod cost;
 mod decode;
 mod emit;
 mod infer;
 mod lex;
 pub mod limits;
+#[cfg(test)]
+mod manual;
 mod op;
 mod parse;
 mod print;

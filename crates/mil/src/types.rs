@@ -224,14 +224,15 @@ impl fmt::Debug for Extent {
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dtype = self.dtype;
-        let shape: Vec<_> = self.shape.iter().copied().map(Extent).collect();
+        let written = |extents: &[usize]| -> Vec<_> { extents.iter().copied().map(Extent).collect() };
+        let shape = written(&self.shape);
         match &self.form {
             Form::Tensor if shape.is_empty() => write!(f, "{dtype}"),
             Form::Tensor => write!(f, "tensor<{dtype}, {shape:?}>"),
             Form::State => write!(f, "state<tensor<{dtype}, {shape:?}>>"),
             Form::List(length) => write!(f, "list<tensor<{dtype}, {shape:?}>, {:?}>", Extent(*length)),
             Form::Buffer { strides, interleave } => {
-                let strides: Vec<_> = strides.iter().copied().map(Extent).collect();
+                let (strides, interleave) = (written(strides), written(interleave));
                 write!(f, "tensor_buffer<{dtype}, shape={shape:?}, strides={strides:?}, ")?;
                 write!(f, "interleave_factors={interleave:?}>")
             }

@@ -181,13 +181,19 @@ struct Subject<'a> {
     is_valid: bool,
     producers: Vec<Option<&'a Step>>,
     run_time: Vec<bool>,
+    /// For each value, whether it is a constant that holds minus infinity.
+    unbounded: Vec<bool>,
 }
 
 impl<'a> Subject<'a> {
     fn new(function: &'a Function, typed: &'a Typed, is_valid: bool) -> Self {
         let mut producers = vec![None; typed.values.len()];
         typed.steps.iter().for_each(|step| producers[step.result.0] = Some(step));
-        Self { function, typed, is_valid, producers, run_time: typed.run_time_values() }
+        let is_unbounded =
+            |it: &Literal| matches!(&it.data, Data::Float(values) if values.contains(&f64::NEG_INFINITY));
+        let unbounded =
+            typed.values.iter().map(|value| value.constant.as_ref().is_some_and(is_unbounded)).collect();
+        Self { function, typed, is_valid, producers, run_time: typed.run_time_values(), unbounded }
     }
 
     fn producer(&self, id: ValueId) -> Option<&'a Step> {

@@ -205,7 +205,7 @@ impl<'a> Site<'a> {
     }
 
     fn mask(&mut self) {
-        if self.step.operands.iter().any(|&id| self.floats(id).contains(&f64::NEG_INFINITY)) {
+        if self.step.operands.iter().any(|id| self.subject.unbounded[id.0]) {
             self.unproven(
                 31,
                 format!("`{}` takes a constant that is minus infinity in its type", self.step.name),

@@ -1,5 +1,7 @@
 //! The table of hardware rules. Every entry is other people's observation; `docs/hardware.md` is printed from it.
 
+use std::fmt;
+
 use serde::Serialize;
 
 /// How well the sources support a rule.
@@ -12,6 +14,16 @@ pub enum Confidence {
     One,
     /// Sources disagree; the way round is safe under all of them.
     Disputed,
+}
+
+impl fmt::Display for Confidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Several => "several sources",
+            Self::One => "one source",
+            Self::Disputed => "disputed",
+        })
+    }
 }
 
 /// One observation about the hardware or its compiler.
@@ -326,3 +338,28 @@ pub static RULES: [Rule; 44] = rules! {
     "ane-guide 8 and 14; ane-bridge; ANEForge; oMLX #2781",
     "Keep state in a surface that is bound as an input, split large models, and unload what is not in use.";
 };
+
+#[cfg(test)]
+mod tests {
+    use super::{RULES, Rule, SOURCES};
+    use crate::manual;
+
+    fn paragraph(rule: &Rule) -> String {
+        let Rule { number, summary, symptom, seen_on, evidence, confidence, way_round, unchecked } = rule;
+        let unchecked = unchecked.map_or(String::new(), |why| format!("- Not checked: {why}.\n"));
+        format!(
+            "### R{number}\n\n{summary}\n\n- Symptom: {symptom}.\n- Seen on: {seen_on}.\n\
+             - Evidence ({confidence}): {evidence}.\n- Way round: {way_round}\n{unchecked}\n"
+        )
+    }
+
+    #[test]
+    fn the_manual_states_every_rule() {
+        let groups = [1..=8, 9..=17, 18..=22, 23..=28, 29..=41, 42..=RULES.len()];
+        let mut sections: Vec<String> =
+            groups.map(|numbers| numbers.map(|n| paragraph(&RULES[n - 1])).collect()).into();
+        let sources = SOURCES.map(|source| source.map(str::to_owned));
+        sections.push(manual::table(["Name", "What it is", "Hardware behind it"], sources));
+        manual::assert_sections("hardware.md", &sections);
+    }
+}

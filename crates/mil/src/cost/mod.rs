@@ -1,0 +1,159 @@
+//! Predicts how long one dispatch takes, from the program's text and other people's timings.
+//!
+//! `docs/cost-model.md` gives the method, and its error on timings that it was not fitted to.
+//!
+//! ```
+//! use anetrain_mil::{Builder, Chip, DType, cost};
+//!
+//! let b = Builder::new();
+//! let x = b.input("x", DType::Fp16, &[1, 1, 1, 4096]);
+//! let w = b.input("w", DType::Fp16, &[1, 1, 4096, 4096]);
+//! let estimate = cost::estimate(&b.finish(&[("y", b.matmul(x, w, false, false))]), Chip::M4);
+//!
+//! assert_eq!(estimate.bottleneck, cost::Bottleneck::Memory);
+//! assert!(estimate.seconds.low < estimate.seconds.high);
+//! ```
+
+mod passes;
+mod rates;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, iter, ops};
+
+use serde::Serialize;
+
+use self::{passes::Pass, rates::Rates};
+use crate::{Chip, Program, Typed};
+
+/// A predicted quantity with its uncertainty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Span {
+    /// The least plausible value.
+    pub low: f64,
+    /// The prediction.
+    pub likely: f64,
+    /// The greatest plausible value.
+    pub high: f64,
+}
+
+impl Span {
+    /// Published figures for one chip and one kind of work differ by about this factor.
+    const SPREAD: f64 = 2.0;
+
+    fn around(likely: f64) -> Self {
+        Self { low: likely / Self::SPREAD, likely, high: likely * Self::SPREAD }
+    }
+
+    /// Whether a value lies between `low` and `high`.
+    pub fn contains(&self, value: f64) -> bool {
+        (self.low..=self.high).contains(&value)
+    }
+}
+
+/// The ends add up as well: errors of one model on one chip do not cancel.
+impl ops::Add for Span {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { low: self.low + other.low, likely: self.likely + other.likely, high: self.high + other.high }
+    }
+}
+
+/// Scales by a factor that is not negative.
+impl ops::Mul<f64> for Span {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self { low: self.low * factor, likely: self.likely * factor, high: self.high * factor }
+    }
+}
+
+impl iter::Sum for Span {
+    fn sum<I: Iterator<Item = Self>>(spans: I) -> Self {
+        spans.fold(Self::default(), ops::Add::add)
+    }
+}
+
+/// What takes the largest share of a dispatch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Bottleneck {
+    /// The fixed cost of any dispatch.
+    Dispatch,
+    /// Matrix products that wait for the multipliers.
+    Arithmetic,
+    /// Matrix products that wait for their operands.
+    Memory,
+    /// The passes over memory of all other ops.
+    Elementwise,
+}
+
+impl fmt::Display for Bottleneck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Dispatch => "dispatch overhead",
+            Self::Arithmetic => "matrix arithmetic",
+            Self::Memory => "memory bandwidth",
+            Self::Elementwise => "elementwise passes",
+        })
+    }
+}
+
+/// The predicted cost of one dispatch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// The time from submission to completion.
+    pub seconds: Span,
+    /// Where most of it goes.
+    pub bottleneck: Bottleneck,
+}
+
+/// Predicts one dispatch of the program's main function. An op that is not modelled, or not valid, counts as
+/// one pass over its operands and results.
+pub fn estimate(program: &Program, chip: Chip) -> Estimate {
+    time(&passes_of(program, chip), &Rates::of(chip))
+}
+
+fn passes_of(program: &Program, chip: Chip) -> Vec<Pass> {
+    program.main().map_or(Vec::new(), |function| passes::of(&Typed::with_errors(function).0, chip))
+}
+
+fn time(passes: &[Pass], rates: &Rates) -> Estimate {
+    use Bottleneck::{Arithmetic, Dispatch, Elementwise, Memory};
+    let mut shares = [(Dispatch, rates.floor_s), (Arithmetic, 0.0), (Memory, 0.0), (Elementwise, 0.0)];
+    for pass in passes {
+        let (arithmetic, memory) = (rates.arithmetic_s(pass), rates.memory_s(pass));
+        let limit = match () {
+            () if pass.flops == 0.0 => Elementwise,
+            () if arithmetic >= memory => Arithmetic,
+            () => Memory,
+        };
+        shares[limit as usize].1 += arithmetic.max(memory);
+    }
+    let largest = shares.iter().max_by(|a, b| a.1.total_cmp(&b.1));
+    Estimate {
+        seconds: Span::around(shares.iter().map(|share| share.1).sum()),
+        bottleneck: largest.map_or(Dispatch, |share| share.0),
+    }
+}
+
+/// What the CPU beside the Neural Engine can do. The likely values are reported for the base chip; odd shapes
+/// fall towards the low end, and Pro and Max parts reach towards the high end.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Host {
+    /// The rate of fp32 matrix products in Accelerate.
+    pub flops_per_s: Span,
+    /// The rate at which all cores together stream memory.
+    pub bytes_per_s: Span,
+}
+
+impl Host {
+    /// The host of this chip.
+    pub fn of(chip: Chip) -> Self {
+        let (tflops, gigabytes) = rates::HOST[chip as usize];
+        Self { flops_per_s: Span::around(tflops * 1e12), bytes_per_s: Span::around(gigabytes * 1e9) }
+    }
+}

@@ -1,0 +1,175 @@
+//! Counts the work of a function as passes over memory, folding the ops that are reported to be free.
+
+use super::rates::on_chip_bytes;
+use crate::{Binary, Chip, DType, Op, Step, Typed, Unary, ValueId, infer, types::product};
+
+/// One op that reads its operands and writes its result, with whatever folds into it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Pass {
+    /// Twice the multiplications of a matrix product; 0 for any other op.
+    pub(super) flops: f64,
+    /// Whether the product's weights are constants that fit on the chip.
+    pub(super) is_baked: bool,
+    /// Whether both factors are int8.
+    pub(super) is_int8: bool,
+    /// Bytes of ports and constants.
+    pub(super) outer_bytes: f64,
+    /// Bytes of intermediate results.
+    pub(super) inner_bytes: f64,
+}
+
+/// Stored elements, which several values can share.
+struct Tensor {
+    bytes: f64,
+    dtype: DType,
+    is_outer: bool,
+    /// The pass that writes it; none for an input or a constant.
+    writer: Option<usize>,
+    /// Whether that pass has spent its one activation table.
+    is_activated: bool,
+    /// Whether more than one op, or an op and the caller, read it.
+    is_shared: bool,
+}
+
+pub(super) fn of(typed: &Typed, chip: Chip) -> Vec<Pass> {
+    let mut counter = Counter::new(typed, chip);
+    typed.steps.iter().for_each(|step| counter.step(step));
+    counter.finish()
+}
+
+struct Counter<'a> {
+    typed: &'a Typed,
+    chip: Chip,
+    run_time: Vec<bool>,
+    uses: Vec<usize>,
+    /// One for each value; those of views and of folded ops stay unused.
+    tensors: Vec<Tensor>,
+    /// For each value, the position in `tensors` of its elements.
+    homes: Vec<usize>,
+    /// Each pass with the tensors that it reads.
+    passes: Vec<(Pass, Vec<usize>)>,
+}
+
+impl<'a> Counter<'a> {
+    fn new(typed: &'a Typed, chip: Chip) -> Self {
+        let mut uses = vec![0; typed.values.len()];
+        let operands = typed.steps.iter().flat_map(|step| &step.operands);
+        operands.chain(&typed.outputs).for_each(|id| uses[id.0] += 1);
+        let tensors = typed.values.iter().zip(&uses).map(|(value, &uses)| Tensor {
+            bytes: value.ty.size_bytes() as f64,
+            dtype: value.ty.dtype,
+            is_outer: true,
+            writer: None,
+            is_activated: false,
+            is_shared: uses > 1,
+        });
+        let (tensors, homes) = (tensors.collect(), (0..uses.len()).collect());
+        Self { typed, chip, run_time: typed.run_time_values(), uses, tensors, homes, passes: Vec::new() }
+    }
+
+    fn tensor(&self, id: ValueId) -> &Tensor {
+        &self.tensors[self.homes[id.0]]
+    }
+
+    fn step(&mut self, step: &Step) {
+        let is_constant = !self.run_time[step.result.0];
+        match step.op {
+            // M1 is reported to gain nothing from baked int8 weights, so there they count as widened.
+            Op::Dequantize { .. } if is_constant && self.chip == Chip::M1 => {}
+            Op::Dequantize { .. } | Op::Reshape(_) | Op::Unary(Unary::Identity) => {
+                self.share(step.operands[0], step.result);
+            }
+            _ if is_constant => {}
+            _ => match self.folds_onto(step) {
+                Some(x) => {
+                    let (ty, tensor) = (&self.typed[step.result].ty, &mut self.tensors[self.homes[x.0]]);
+                    (tensor.bytes, tensor.dtype) = (ty.size_bytes() as f64, ty.dtype);
+                    tensor.is_activated |= is_activation(&step.op);
+                    self.share(x, step.result);
+                }
+                None => self.pass(step),
+            },
+        }
+    }
+
+    fn share(&mut self, x: ValueId, result: ValueId) {
+        self.homes[result.0] = self.homes[x.0];
+        self.tensors[self.homes[x.0]].is_shared |= self.uses[result.0] > 1;
+    }
+
+    /// The operand whose writer can do this step on the way: a scale or shift by a constant scalar, one
+    /// activation, or a change of element type.
+    fn folds_onto(&self, step: &Step) -> Option<ValueId> {
+        let is_scalar = |id: ValueId| !self.run_time[id.0] && self.typed[id].ty.elements() == 1;
+        let x = match (&step.op, step.operands.as_slice()) {
+            (Op::Binary(Binary::Add | Binary::Sub | Binary::Mul), &[x, y]) if is_scalar(y) => x,
+            (Op::Binary(Binary::Add | Binary::Sub | Binary::Mul), &[x, y]) if is_scalar(x) => y,
+            (Op::Cast(_) | Op::Quantize { .. }, &[x, ..]) => x,
+            (op, &[x]) if is_activation(op) && !self.tensor(x).is_activated => x,
+            _ => return None,
+        };
+        (self.tensor(x).writer.is_some() && !self.tensor(x).is_shared).then_some(x)
+    }
+
+    fn pass(&mut self, step: &Step) {
+        let mut pass = Pass::default();
+        if let (Some(length), &[x, y, ..]) = (self.contraction(step), step.operands.as_slice()) {
+            pass.flops = 2.0 * length as f64 * self.typed[step.result].ty.elements() as f64;
+            pass.is_int8 = [x, y].iter().all(|&id| self.tensor(id).dtype.bits() == 8);
+            let fits =
+                |&id: &ValueId| !self.run_time[id.0] && self.tensor(id).bytes <= on_chip_bytes(self.chip);
+            pass.is_baked = [x, y].iter().any(fits);
+        }
+        let mut reads: Vec<_> = step.operands.iter().map(|id| self.homes[id.0]).collect();
+        reads.dedup();
+        let result = &mut self.tensors[step.result.0];
+        (result.writer, result.is_outer) = (Some(self.passes.len()), false);
+        result.is_activated = is_activation(&step.op);
+        if matches!(step.op, Op::Slice(_))
+            && let Some(whole) = reads.pop()
+        {
+            // A slice reads only what it takes.
+            let bytes = self.tensors[step.result.0].bytes;
+            pass.count(bytes, self.tensors[whole].is_outer);
+        }
+        self.passes.push((pass, reads));
+    }
+
+    /// The number of products behind each element of the result of a matrix product.
+    fn contraction(&self, step: &Step) -> Option<usize> {
+        let operand = |index: usize| &self.typed[step.operands[index]].ty;
+        match step.op {
+            Op::Matmul { transpose_x, .. } => Some(infer::factor(operand(0), !transpose_x).ok()?.2),
+            Op::Linear | Op::Conv(_) => Some(product(&operand(1).shape[1..])),
+            _ => None,
+        }
+    }
+
+    fn finish(mut self) -> Vec<Pass> {
+        self.typed.outputs.iter().for_each(|id| self.tensors[self.homes[id.0]].is_outer = true);
+        for tensor in &self.tensors {
+            if let Some(writer) = tensor.writer {
+                self.passes[writer].0.count(tensor.bytes, tensor.is_outer);
+            }
+        }
+        let read = |(mut pass, reads): (Pass, Vec<usize>)| {
+            reads.iter().for_each(|&at| pass.count(self.tensors[at].bytes, self.tensors[at].is_outer));
+            pass
+        };
+        self.passes.into_iter().map(read).collect()
+    }
+}
+
+impl Pass {
+    fn count(&mut self, bytes: f64, is_outer: bool) {
+        *if is_outer { &mut self.outer_bytes } else { &mut self.inner_bytes } += bytes;
+    }
+}
+
+fn is_activation(op: &Op) -> bool {
+    use Op::{Clip, Gelu, Inverse, LeakyRelu, Log, Rsqrt};
+    matches!(
+        op,
+        Op::Unary(_) | Rsqrt { .. } | Log { .. } | Inverse { .. } | Gelu(_) | LeakyRelu { .. } | Clip { .. }
+    )
+}
