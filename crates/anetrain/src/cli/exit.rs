@@ -46,12 +46,14 @@ impl std::error::Error for Interrupted {}
 /// Prints the error, if there is one, and gives the exit status.
 pub fn status(result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    if error.is::<Interrupted>() {
+    let cause = error.downcast_ref();
+    if error.is::<Interrupted>() || matches!(cause, Some(anetrain_train::Error::Interrupted)) {
         output::note(describe(&error));
         return ExitCode::from(INTERRUPTED);
     }
     output::error(describe(&error));
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    let misused = error.is::<Usage>() || matches!(cause, Some(anetrain_train::Error::Setting(_)));
+    ExitCode::from(if misused { 2 } else { 1 })
 }
 
 /// The error and its causes, leaving out a cause that an outer message already quotes.
@@ -79,6 +81,8 @@ mod tests {
     fn context_keeps_the_status() {
         assert_eq!(status(Err(usage("no").context("outer"))), ExitCode::from(2));
         assert_eq!(status(Err(interrupted("saved"))), ExitCode::from(130));
+        assert_eq!(status(Err(anetrain_train::Error::Setting("no".into()).into())), ExitCode::from(2));
+        assert_eq!(status(Err(anetrain_train::Error::Interrupted.into())), ExitCode::from(130));
         assert_eq!(status(Err(anyhow::anyhow!("other"))), ExitCode::FAILURE);
     }
 }

@@ -2,40 +2,70 @@
 
 #![allow(dead_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
+use signal_hook::low_level;
 
 use super::{exit, output};
 
 /// `timeout` and other wrappers pass on a signal that the process also gets directly. That is one request.
 const ECHO: Duration = Duration::from_millis(250);
 
-/// A flag that the first Ctrl-C or SIGTERM sets. A Ctrl-C while it is set ends the process at once.
-pub fn flag() -> anyhow::Result<Arc<AtomicBool>> {
-    let flag = Arc::new(AtomicBool::new(false));
-    let mut signals = Signals::new([SIGINT, SIGTERM]).context("cannot watch for Ctrl-C")?;
-    let raised = flag.clone();
-    std::thread::spawn(move || {
+static FLAG: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+static CANCELLABLE: AtomicBool = AtomicBool::new(false);
+static CANCELLED: AtomicBool = AtomicBool::new(false);
+
+/// Starts watching. Until a command takes the [`flag`], a signal ends the process at once.
+///
+/// SIGUSR1 counts too, as it is the signal that `mpirun` passes on without killing its ranks.
+pub fn watch() -> anyhow::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1]).context("cannot watch for Ctrl-C")?;
+    let watcher = move || {
         let mut raised_at = Instant::now();
         for signal in &mut signals {
-            if !raised.swap(true, Ordering::SeqCst) {
-                raised_at = Instant::now();
-                output::note("stopping; press Ctrl-C again to quit at once");
-            } else if signal == SIGINT && raised_at.elapsed() > ECHO {
-                quit();
+            match FLAG.get() {
+                _ if signal == SIGINT && CANCELLABLE.swap(false, Ordering::SeqCst) => {
+                    CANCELLED.store(true, Ordering::SeqCst);
+                }
+                None => quit(),
+                Some(flag) if !flag.swap(true, Ordering::SeqCst) => {
+                    raised_at = Instant::now();
+                    output::note(if signal == SIGINT {
+                        "stopping; Ctrl-C again quits at once"
+                    } else {
+                        "stopping"
+                    });
+                }
+                Some(_) if signal == SIGINT && raised_at.elapsed() > ECHO => quit(),
+                Some(_) => {}
             }
         }
-    });
-    Ok(flag)
+    };
+    std::thread::Builder::new().name("signals".into()).spawn(watcher).context("cannot watch for Ctrl-C")?;
+    Ok(())
+}
+
+/// A flag that the first signal sets. A Ctrl-C while it is set ends the process at once.
+pub fn flag() -> anyhow::Result<Arc<AtomicBool>> {
+    Ok(FLAG.get_or_init(Arc::default).clone())
+}
+
+/// Does `work`, during which the first Ctrl-C only sets the flag that `work` is given.
+pub fn cancellable<T>(work: impl FnOnce(&AtomicBool) -> T) -> T {
+    CANCELLED.store(false, Ordering::SeqCst);
+    CANCELLABLE.store(true, Ordering::SeqCst);
+    let result = work(&CANCELLED);
+    CANCELLABLE.store(false, Ordering::SeqCst);
+    result
 }
 
 /// Ends the process as interrupted, from any thread.
 fn quit() -> ! {
     output::erase_picture();
-    signal_hook::low_level::exit(exit::INTERRUPTED.into())
+    low_level::exit(exit::INTERRUPTED.into())
 }

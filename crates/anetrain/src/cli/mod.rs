@@ -55,7 +55,7 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    exit::status(parse().and_then(Command::run))
+    exit::status(interrupt::watch().and_then(|()| parse()).and_then(Command::run))
 }
 
 /// Every command and flag.

@@ -108,6 +108,13 @@ impl View {
         }
     }
 
+    /// Shows that a task of unknown length has begun.
+    pub fn task(&mut self, task: &str) {
+        let mut progress = Progress::default();
+        progress.task = task.into();
+        self.event(&Event::Progress(progress));
+    }
+
     /// Takes up what earlier starts of the run logged.
     fn start(&mut self, summary: &Summary) {
         if self.live.is_none() && self.args.no_tensorboard {

@@ -1,0 +1,109 @@
+//! `anetrain chat`.
+
+use std::io::{self, BufRead, IsTerminal, Read};
+
+use anetrain_data::Chat;
+use anyhow::Context;
+
+use super::session::{self, Session};
+use super::{MOST_INPUT_BYTES, as_text};
+use crate::cli::{exit, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain chat --model tuned
+  anetrain chat --model HuggingFaceTB/SmolLM2-135M-Instruct --system \"Answer in one sentence.\"
+  printf 'Name a colour.\\nAnd another?\\n' | anetrain chat --model tuned --temperature 0";
+
+const HELP: &str = "\
+Ctrl-C stops an answer, and Ctrl-D or /exit ends the chat. /clear forgets the conversation.
+A line that ends in \\ goes on in the next.";
+
+/// Talk with a model in the terminal
+#[derive(clap::Args)]
+#[command(after_help = format!("{HELP}\n\n{EXAMPLES}"))]
+pub struct Args {
+    /// The most tokens in an answer
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    max_tokens: usize,
+    #[command(flatten)]
+    session: session::Args,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut sampling = args.session.sampling(args.max_tokens)?;
+    let mut session = Session::open(&args.session, true)?;
+    let typed = io::stdin().is_terminal();
+    output::note(format!("chatting on {}", session.device));
+    if typed {
+        output::note(HELP);
+    }
+    let mut chat = args.session.new_chat();
+    while let Some(turn) = read_turn(typed)? {
+        match turn.trim() {
+            "" => {}
+            "/exit" | "/quit" | "/bye" => break,
+            "/help" | "/?" => output::note(HELP),
+            "/clear" => {
+                chat = args.session.new_chat();
+                output::note("the conversation is forgotten");
+            }
+            _ => match with_turn(&chat, &turn, &session, args.max_tokens) {
+                Ok((longer, prompt)) => {
+                    let answer = session.generate(&prompt, &sampling, true)?;
+                    session.cut_short(&answer).into_iter().for_each(output::note);
+                    chat = longer;
+                    chat.push("assistant", &answer.text);
+                    sampling.seed = sampling.seed.wrapping_add(1);
+                }
+                // A person can try a shorter turn, and keep the conversation.
+                Err(error) if typed => output::error(exit::describe(&error)),
+                Err(error) => return Err(error),
+            },
+        }
+        if output::is_closed() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// The chat with the user's new turn, and its ids. The oldest turns go if they leave no room for an answer.
+fn with_turn(chat: &Chat, turn: &str, session: &Session, max_tokens: usize) -> anyhow::Result<(Chat, Vec<u32>)> {
+    let (mut chat, context) = (chat.clone(), session.context());
+    chat.push("user", turn);
+    let (first, whole) = (usize::from(chat.messages[0]["role"] == "system"), chat.messages.len());
+    let mut prompt = session.tokenizer().encode_chat(&chat, true)?;
+    while prompt.len() + max_tokens.min(context / 4) > context && chat.messages.len() > first + 1 {
+        chat.messages.drain(first..first + 2);
+        prompt = session.tokenizer().encode_chat(&chat, true)?;
+    }
+    let tokens = prompt.len();
+    anyhow::ensure!(tokens <= context, "the turn takes {tokens} tokens, but the model's context is {context}");
+    if let gone @ 1.. = whole - chat.messages.len() {
+        output::warn(format!("the context of {context} tokens is full, so the oldest {gone} turns are forgotten"));
+    }
+    Ok((chat, prompt))
+}
+
+/// One line, or several joined by `\`. `None` at the end of the input.
+fn read_turn(typed: bool) -> anyhow::Result<Option<String>> {
+    let mut turn = String::new();
+    loop {
+        if typed {
+            output::to_stderr(if turn.is_empty() { "\n> " } else { "  " });
+        }
+        let mut line = Vec::new();
+        let room = (MOST_INPUT_BYTES + 1).saturating_sub(turn.len() as u64);
+        io::stdin().lock().take(room).read_until(b'\n', &mut line).context("cannot read standard input")?;
+        if line.is_empty() {
+            if typed {
+                output::to_stderr("\n");
+            }
+            return Ok(Some(turn).filter(|turn| !turn.is_empty()));
+        }
+        let line = as_text(&line)?;
+        let Some(start) = line.strip_suffix('\\') else { return Ok(Some(turn + &line)) };
+        turn = turn + start + "\n";
+    }
+}

@@ -1,0 +1,99 @@
+//! `anetrain generate` and `anetrain chat`.
+
+pub mod chat;
+mod session;
+
+use std::io::Read;
+
+use anetrain_train::{Generation, Stop, prompt_ids};
+use anyhow::{Context, ensure};
+use serde::Serialize;
+
+use self::session::Session;
+use super::format::{bytes, count, number};
+use super::{exit, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain generate --model run --prompt \"ROMEO:\" --seed 1
+  anetrain generate --model tuned --chat \"What is the capital of France?\" --temperature 0
+  anetrain generate --model tuned --chat - --json < question.txt";
+
+/// Far more than any model's context holds.
+const MOST_INPUT_BYTES: u64 = 16_000_000;
+
+/// Continue a prompt, or answer one chat turn
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The text to continue; `-` reads standard input [default: begin a new text]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["chat", "system", "no_think"])]
+    prompt: Option<String>,
+    /// One user turn, sent through the model's chat template; `-` reads standard input
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    chat: Option<String>,
+    /// The most tokens to generate
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_tokens: usize,
+    /// Print the text, its ids and why it ended as one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    session: session::Args,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    generation: &'a Generation,
+    prompt_tokens: usize,
+    seed: u64,
+    device: &'a str,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    if args.chat.is_none() && args.session.shapes_a_chat() {
+        return Err(exit::usage("--system and --no-think need --chat"));
+    }
+    let sampling = args.session.sampling(args.max_tokens)?;
+    let text = match args.chat.as_deref().or(args.prompt.as_deref()) {
+        Some("-") => read_input()?,
+        text => text.unwrap_or_default().to_owned(),
+    };
+    let mut session = Session::open(&args.session, args.chat.is_some())?;
+    let prompt = if args.chat.is_some() {
+        let mut chat = args.session.new_chat();
+        chat.push("user", &text);
+        session.tokenizer().encode_chat(&chat, true)?
+    } else {
+        prompt_ids(session.tokenizer(), &text)?
+    };
+    let generation = &session.generate(&prompt, &sampling, !args.json)?;
+    if args.json {
+        let (seed, device) = (sampling.seed, session.device);
+        output::json(&Report { generation, prompt_tokens: prompt.len(), seed, device })?;
+    }
+    if generation.stop == Stop::Cancelled {
+        return if output::is_closed() { Ok(()) } else { Err(exit::interrupted("interrupted")) };
+    }
+    let mut facts = vec![format!("{} tokens on {}", count(generation.ids.len() as u64), session.device)];
+    facts.extend(generation.tokens_per_s.map(|speed| format!("{} tokens/s", number(speed))));
+    facts.extend((sampling.temperature > 0.0).then(|| format!("seed {}", sampling.seed)));
+    facts.extend(session.cut_short(generation));
+    output::note(facts.join("; "));
+    Ok(())
+}
+
+fn read_input() -> anyhow::Result<String> {
+    let mut input = Vec::new();
+    std::io::stdin().take(MOST_INPUT_BYTES + 1).read_to_end(&mut input).context("cannot read standard input")?;
+    as_text(&input)
+}
+
+/// What was read from standard input, without the line end that an editor or `echo` puts last.
+fn as_text(input: &[u8]) -> anyhow::Result<String> {
+    ensure!(input.len() as u64 <= MOST_INPUT_BYTES, "the input is over {}", bytes(MOST_INPUT_BYTES));
+    let text = str::from_utf8(input).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("standard input is not UTF-8 text")?.replace("\r\n", "\n");
+    Ok(text.strip_suffix('\n').unwrap_or(&text).trim_start_matches('\u{feff}').to_owned())
+}

@@ -1,0 +1,156 @@
+//! The flags that `generate` and `chat` share, and the model that they open.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering;
+
+use anetrain_data::{Chat, Tokenizer};
+use anetrain_engine::Engine;
+use anetrain_train::{Generation, Generator, Sampling, Stop};
+
+use crate::cli::format::number;
+use crate::cli::progress::View;
+use crate::cli::{device, interrupt, output, source};
+
+#[derive(clap::Args)]
+#[group(id = "session")]
+pub struct Args {
+    /// A system turn to open the chat with
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Ask a reasoning model, such as Qwen3, to answer without thinking first
+    #[arg(long)]
+    no_think: bool,
+    /// Divides the logits; 0 always takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = 0.7, help_heading = "Sampling", allow_negative_numbers = true)]
+    temperature: f64,
+    /// Choose among the likeliest tokens whose chances add up to P; 1 for all
+    #[arg(long, value_name = "P", default_value_t = 0.95, help_heading = "Sampling", allow_negative_numbers = true)]
+    top_p: f64,
+    /// Choose among the K likeliest tokens; 0 for all
+    #[arg(long, value_name = "K", default_value_t = 0, help_heading = "Sampling")]
+    top_k: usize,
+    /// The same seed gives the same text on the same device [default: random]
+    #[arg(long, value_name = "N", help_heading = "Sampling")]
+    seed: Option<u64>,
+    /// End before this text; may be repeated
+    #[arg(long, value_name = "TEXT", help_heading = "Sampling", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    #[command(flatten)]
+    source: source::Args,
+    #[command(flatten)]
+    device: device::Args,
+}
+
+impl Args {
+    pub fn sampling(&self, max_tokens: usize) -> anyhow::Result<Sampling> {
+        let mut sampling = Sampling::greedy(max_tokens);
+        (sampling.temperature, sampling.top_p, sampling.top_k) = (self.temperature, self.top_p, self.top_k);
+        // Short, so that it is easy to type again.
+        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000);
+        sampling.stop.clone_from(&self.stop);
+        sampling.check()?;
+        Ok(sampling)
+    }
+
+    pub fn shapes_a_chat(&self) -> bool {
+        self.system.is_some() || self.no_think
+    }
+
+    /// A conversation before its first user turn.
+    pub fn new_chat(&self) -> Chat {
+        let mut chat = Chat::default();
+        if let Some(system) = &self.system {
+            chat.push("system", system);
+        }
+        if self.no_think {
+            chat.variables.insert("enable_thinking".into(), false.into());
+        }
+        chat
+    }
+
+    fn warn_of_template(&self, tokenizer: &Tokenizer) {
+        let template = tokenizer.chat_template();
+        if template.is_none() {
+            output::warn("the model has no chat template, so the built-in one is used");
+        }
+        if self.no_think && !template.is_some_and(|template| template.contains("enable_thinking")) {
+            output::warn("--no-think has no effect on this model's chat template");
+        }
+    }
+}
+
+/// A loaded model.
+pub struct Session {
+    generator: Generator,
+    /// Where it runs, as `--device` names it.
+    pub device: &'static str,
+}
+
+impl Session {
+    pub fn open(args: &Args, for_chat: bool) -> anyhow::Result<Self> {
+        let (device, options) = args.device.open()?;
+        let mut view = View::tasks();
+        let mut opened = args.source.open(&mut view)?;
+        let tokenizer = opened.require_tokenizer()?.clone();
+        if for_chat {
+            args.warn_of_template(&tokenizer);
+        }
+        if opened.model.is_preset() {
+            output::warn(format!("{} is a preset, so its weights are random", opened.model.base_name()));
+        }
+        let params = opened.load(0, &mut |event| view.event(&event))?;
+        let (races, name) = (args.device.is_auto() && device.is_some(), device::name(device.as_ref()));
+        let on_device = |params| Engine::new(params, device, options);
+        if !races {
+            return Ok(Self { generator: Generator::new(on_device(params), opened.model, tokenizer), device: name });
+        }
+        view.task("timing the Neural Engine and the CPU");
+        let (generator, race) = Generator::on_faster(params, on_device, opened.model, tokenizer, output::warn)?;
+        let device = if race.cpu_won() { device::name(None) } else { name };
+        let [ane, cpu] = [race.device_s, race.cpu_s].map(|seconds| number(1e3 * seconds));
+        output::note(format!("a token takes {ane} ms on ane and {cpu} ms on cpu, so decoding is on {device}"));
+        Ok(Self { generator, device })
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        self.generator.tokenizer()
+    }
+
+    pub fn context(&self) -> usize {
+        self.generator.context()
+    }
+
+    /// Continues `prompt` until the model, Ctrl-C or a closed pipe ends it. `streams` prints the text as a line.
+    pub fn generate(&mut self, prompt: &[u32], sampling: &Sampling, streams: bool) -> anyhow::Result<Generation> {
+        let mut view = View::tasks();
+        view.task("preparing");
+        let prepared = self.generator.prepare(prompt, sampling);
+        drop(view);
+        self.generator.take_notices().into_iter().for_each(output::warn);
+        prepared?;
+        let mut printed = Ok(());
+        let generation = interrupt::cancellable(|cancelled| {
+            self.generator.generate(prompt, sampling, |piece| {
+                if streams && printed.is_ok() {
+                    printed = output::text(piece);
+                }
+                let over = printed.is_err() || output::is_closed() || cancelled.load(Ordering::SeqCst);
+                if over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })
+        });
+        let printed = printed.and_then(|()| if streams { output::line("") } else { Ok(()) });
+        self.generator.take_notices().into_iter().for_each(output::warn);
+        printed?;
+        Ok(generation?)
+    }
+
+    /// Says so if a limit, and not the model, ended the text.
+    pub fn cut_short(&self, generation: &Generation) -> Option<String> {
+        match generation.stop {
+            Stop::MaxTokens => Some("cut short by --max-tokens".into()),
+            Stop::Context => Some(format!("cut short by the model's context of {} tokens", self.context())),
+            _ => None,
+        }
+    }
+}

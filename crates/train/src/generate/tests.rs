@@ -1,0 +1,166 @@
+//! Cached decoding against the whole forward pass, which keeps no state.
+
+use anetrain_ane::{Chip, Device, Fault, Profile};
+use anetrain_graph::Input;
+use anetrain_models::{Hub, Tuning};
+
+use super::*;
+
+const CASES: [&str; 4] = ["llama-gqa-odd-sizes", "llama3-rope", "qwen2-bias", "qwen3-lora"];
+
+fn open(case: &str) -> Model {
+    let folder = format!("{}/../../fixtures/reference/{case}", env!("CARGO_MANIFEST_DIR"));
+    let adapter = case.ends_with("lora").then(|| format!("{folder}/adapter"));
+    Model::open(&format!("{folder}/model"), adapter.as_deref(), &Hub::from_env()).unwrap()
+}
+
+fn engine(model: &Model, device: Option<Device>) -> Engine {
+    Engine::new(model.load(Tuning::Frozen, 0).unwrap(), device, Options::default())
+}
+
+fn sim(faults: Vec<Fault>) -> Device {
+    Device::simulator(Profile::new(Chip::M1), faults)
+}
+
+fn tokens(count: usize, model: &Model) -> Vec<u32> {
+    (0..count).map(|i| ((i * i + 7 * i + 3) % model.config().vocab.min(128)) as u32).collect()
+}
+
+/// The logits after each token, from one pass on the CPU.
+fn whole_pass(model: &Model, sequence: &[u32]) -> Vec<Vec<f32>> {
+    let mut engine = engine(model, None);
+    let graph = engine.load(model.logits_graph(engine.params().schema(), 1, sequence.len())).unwrap();
+    let ids: Vec<_> = sequence.iter().map(|&id| id as i32).collect();
+    let positions: Vec<_> = (0..ids.len() as i32).collect();
+    let feed = [("ids", Input::Index(&ids)), ("positions", Input::Index(&positions))];
+    engine.run(graph, &feed).unwrap().get("logits").chunks(model.config().vocab).map(Vec::from).collect()
+}
+
+/// Runs chunks, single tokens, a step back and a cache that grows. `limit` is relative to the logits' length.
+#[track_caller]
+fn check(case: &str, device: Option<Device>, limit: f32) -> Vec<Notice> {
+    let model = open(case);
+    let sequence = tokens(140, &model);
+    let expected = whole_pass(&model, &sequence);
+    let (mut engine, mut cache) = (engine(&model, device), Cache::default());
+    for length in [1, 2, 67, 68, 69, 30, 31, 127, 128, 129, 140] {
+        cache.reserve(&mut engine, &model, length).unwrap();
+        let logits = cache.logits(&mut engine, &sequence[..length], &mut || ControlFlow::Continue(()));
+        let (logits, expected) = (logits.unwrap().unwrap(), &expected[length - 1]);
+        let error: f32 = logits.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = (error / expected.iter().map(|b| b * b).sum::<f32>()).sqrt();
+        assert!(logits.len() == expected.len() && error < limit, "{case}, {length} tokens: {error}");
+    }
+    engine.take_notices()
+}
+
+#[test]
+fn cached_logits_are_the_whole_passes_on_the_cpu() {
+    for case in CASES {
+        check(case, None, 2e-5);
+    }
+}
+
+#[test]
+fn cached_logits_are_the_whole_passes_on_the_simulator() {
+    for case in CASES {
+        let device = sim(vec![]);
+        assert_eq!(check(case, Some(device.clone()), 2e-2), [], "{case}");
+        assert!(device.counters().dispatches > 0);
+    }
+}
+
+#[test]
+fn decoding_steps_down_the_ladder_and_says_so() {
+    for fault in ["refuse:softmax", "corrupt:softmax", "corrupt:matmul", "fail:20"] {
+        assert_ne!(check(CASES[0], Some(sim(vec![fault.parse().unwrap()])), 2e-2), [], "{fault}");
+    }
+}
+
+fn generate(generator: &mut Generator, prompt: &[u32], sampling: &Sampling) -> Generation {
+    let mut streamed = String::new();
+    let on_text = |piece: &str| {
+        streamed += piece;
+        ControlFlow::Continue(())
+    };
+    let generation = generator.generate(prompt, sampling, on_text).unwrap();
+    assert_eq!(streamed, generation.text);
+    generation
+}
+
+fn generator(model: &Model) -> Generator {
+    Generator::new(engine(model, None), model.clone(), Tokenizer::bytes())
+}
+
+#[test]
+fn greedy_tokens_are_the_likeliest_and_end_at_a_stop_token() {
+    let mut model = open("qwen3-lora");
+    let prompt = tokens(70, &model);
+    let free = generate(&mut generator(&model), &prompt, &Sampling::greedy(12));
+    assert_eq!((free.ids.len(), free.stop), (12, Stop::MaxTokens));
+    let logits = whole_pass(&model, &[&prompt[..], &free.ids].concat());
+    for (&id, logits) in free.ids.iter().zip(&logits[prompt.len() - 1..]) {
+        assert!(logits.iter().all(|&logit| logit <= logits[id as usize]));
+    }
+
+    model.add_stop_ids(&[free.ids[5]]);
+    let stopped = generate(&mut generator(&model), &prompt, &Sampling::greedy(12));
+    let length = free.ids.iter().position(|&id| id == free.ids[5]).unwrap();
+    assert_eq!((&stopped.ids[..], stopped.stop), (&free.ids[..=length], Stop::End));
+    assert_eq!(stopped.text, Tokenizer::bytes().decode(&free.ids[..length]).unwrap());
+}
+
+#[test]
+fn an_earlier_prompt_leaves_no_trace() {
+    let model = open("qwen3-lora");
+    let sampling = Sampling { temperature: 1.0, seed: 5, ..Sampling::greedy(10) };
+    let mut prompt = tokens(40, &model);
+    let mut used = generator(&model);
+    generate(&mut used, &prompt, &sampling);
+    prompt[20] += 1;
+    assert_eq!(generate(&mut used, &prompt, &sampling).ids, generate(&mut generator(&model), &prompt, &sampling).ids);
+}
+
+#[test]
+fn the_context_bounds_prompt_and_continuation() {
+    let model = open("qwen3-lora");
+    let mut generator = generator(&model);
+    let (context, endless) = (generator.context(), Sampling::greedy(usize::MAX));
+    let generation = generate(&mut generator, &tokens(context - 2, &model), &endless);
+    assert_eq!((generation.ids.len(), generation.stop), (3, Stop::Context));
+    for (prompt, message) in [(tokens(context + 1, &model), "context"), (vec![], "empty"), (vec![160], "160")] {
+        assert!(generator.prepare(&prompt, &endless).unwrap_err().to_string().contains(message));
+    }
+}
+
+#[test]
+fn a_long_prompt_can_be_cancelled() {
+    let model = open("qwen3-lora");
+    let cancelled = generator(&model).generate(&tokens(300, &model), &Sampling::greedy(5), |_| ControlFlow::Break(()));
+    assert!(matches!(cancelled, Ok(Generation { stop: Stop::Cancelled, ids, .. }) if ids.is_empty()));
+}
+
+#[test]
+fn the_winner_of_the_race_decodes() {
+    let (model, device) = (open("qwen3-lora"), sim(vec![]));
+    let params = model.load(Tuning::Frozen, 0).unwrap();
+    let on_device = |params| Engine::new(params, Some(device.clone()), Options::default());
+    let (mut faster, race) = Generator::on_faster(params, on_device, model.clone(), Tokenizer::bytes(), drop).unwrap();
+    let before = device.counters().dispatches;
+    assert_eq!(generate(&mut faster, &tokens(5, &model), &Sampling::greedy(3)).ids.len(), 3);
+    assert!(before > 0);
+    assert_eq!(device.counters().dispatches == before, race.cpu_won());
+}
+
+#[test]
+fn a_sample_leaves_the_engine_as_it_was() {
+    let (model, device) = (open("qwen3-lora"), sim(vec![]));
+    let mut engine = engine(&model, Some(device.clone()));
+    let held = |engine: &mut Engine| {
+        sample(engine, &model, &Tokenizer::bytes(), &[1, 2], 4).unwrap();
+        (engine.params().schema().iter().len(), device.counters().live_surface_bytes)
+    };
+    let first = held(&mut engine);
+    assert_eq!(first.0, model.schema(Tuning::Frozen).iter().len());
+    assert_eq!(held(&mut engine), first);
+}
