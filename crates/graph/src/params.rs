@@ -171,6 +171,13 @@ impl Params {
         }
     }
 
+    /// Drops all but the first `count` parameters.
+    pub fn truncate(&mut self, count: usize) {
+        self.data.truncate(count);
+        self.schema.infos.truncate(count);
+        self.schema.by_name.retain(|_, id| id.0 < count);
+    }
+
     /// Takes the parameters apart, in the order of their ids.
     pub fn into_parts(self) -> impl Iterator<Item = (ParamInfo, Data)> {
         self.schema.infos.into_iter().zip(self.data)

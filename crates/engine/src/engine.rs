@@ -1,0 +1,441 @@
+//! The engine: it owns a model's parameters and gradients, and runs graphs over them.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anetrain_ane::Device;
+use anetrain_cpu::{AdamW, Arena, Gradients};
+use anetrain_graph::{Data, Feed, Graph, Op, ParamId, Params};
+
+use crate::ladder::Ladder;
+use crate::run::lane::Lane;
+use crate::run::trace::{HOST, Trace};
+use crate::run::{Accelerator, Halt, State};
+use crate::{Counters, Error, Notice, Options, Place, Plan, Result, Scales};
+
+/// A graph that is loaded in an [`Engine`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GraphId(usize);
+
+/// The named results of one run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outputs(Vec<(String, Vec<f32>)>);
+
+impl Outputs {
+    /// One result, in row-major order.
+    ///
+    /// # Panics
+    /// If the graph has no output of this name.
+    #[track_caller]
+    pub fn get(&self, name: &str) -> &[f32] {
+        let Some((_, values)) = self.iter().find(|(known, _)| *known == name) else {
+            panic!("no output is named {name}")
+        };
+        values
+    }
+
+    /// Every result, with its name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &[f32])> {
+        self.0.iter().map(|(name, values)| (name.as_str(), values.as_slice()))
+    }
+}
+
+/// Runs graphs over one set of parameters, on the CPU alone or with a Neural Engine.
+///
+/// Results are true values in f32: scaling, overflow, failed dispatches and wrong programs are dealt with
+/// inside, and whatever the user should know of that comes from [`Engine::take_notices`]. Infinite or NaN
+/// inputs and weights give NaN results, though the device itself would hide them.
+pub struct Engine {
+    state: State,
+    options: Options,
+    accelerator: Option<Accelerator>,
+    ladder: Ladder,
+    /// Each loaded graph's plan, and whether it has to be made again before it runs.
+    plans: Vec<Option<(Arc<Plan>, bool)>>,
+    arenas: [Arena; 2],
+}
+
+/// Hands over gradients as they become final.
+struct Ready<'a> {
+    /// The parameters not yet handed over; the last is next.
+    waiting: Vec<ParamId>,
+    receive: &'a mut dyn FnMut(ParamId, &[f32]),
+}
+
+impl Ready<'_> {
+    fn hand_over(&mut self, gradients: &Gradients, is_final: impl Fn(ParamId) -> bool) {
+        while let Some(param) = self.waiting.pop_if(|param| is_final(*param)) {
+            (self.receive)(param, gradients.get(param));
+        }
+    }
+}
+
+impl Engine {
+    /// Takes over `params`. Without a device everything runs on the CPU, in f32.
+    pub fn new(params: Params, device: Option<Device>, options: Options) -> Self {
+        let state = State {
+            gradients: Gradients::new(params.schema()),
+            params,
+            scales: Scales::default(),
+            notices: Vec::new(),
+            counters: Counters::default(),
+            trace: Trace::new(options.trace.clone()),
+            weights: Default::default(),
+            audits: Default::default(),
+        };
+        Self {
+            state,
+            options,
+            accelerator: device.map(Accelerator::new),
+            ladder: Ladder::default(),
+            plans: Vec::new(),
+            arenas: Default::default(),
+        }
+    }
+
+    /// Plans a graph that was built over this engine's parameters, and compiles and checks its programs.
+    pub fn load(&mut self, graph: Graph) -> Result<GraphId> {
+        self.state.trace.flush(&mut self.state.notices)?;
+        let plan = self.make_plan(&Arc::new(graph))?;
+        self.plans.push(Some((plan, false)));
+        Ok(GraphId(self.plans.len() - 1))
+    }
+
+    /// Forgets a graph and frees what only it needed. Its programs stay loaded, for when it comes back.
+    pub fn unload(&mut self, id: GraphId) {
+        self.plans.get_mut(id.0).and_then(Option::take);
+        self.release();
+    }
+
+    /// Runs a graph once. A backward pass in it sets the gradients.
+    pub fn run(&mut self, id: GraphId, feed: &Feed<'_>) -> Result<Outputs> {
+        let has_backward = self.current_plan(id)?.gradient_done.iter().any(Option::is_some);
+        if has_backward {
+            return Ok(self.gradients(&[(id, feed)], |_, _| {})?.remove(0));
+        }
+        Ok(self.execute(&[(id, feed)], None)?.remove(0))
+    }
+
+    /// Sets the gradients to their sums over `batches`, and returns each batch's outputs.
+    ///
+    /// `on_ready` is given each trainable parameter's gradient once, as soon as it is final, in falling order
+    /// of ids. Neighbouring batches of one graph run two at a time, which keeps the device busy.
+    pub fn gradients(
+        &mut self,
+        batches: &[(GraphId, &Feed<'_>)],
+        mut on_ready: impl FnMut(ParamId, &[f32]),
+    ) -> Result<Vec<Outputs>> {
+        let waiting = self.state.params.schema().trainable().map(|(id, _)| id).collect();
+        let mut ready = Ready { waiting, receive: &mut on_ready };
+        let outputs = self.execute(batches, Some(&mut ready))?;
+        ready.hand_over(&self.state.gradients, |_| true);
+        Ok(outputs)
+    }
+
+    /// A parameter's gradient. A frozen parameter's is empty.
+    pub fn gradient(&self, id: ParamId) -> &[f32] {
+        if self.params().schema().info(id).trainable { self.state.gradients.get(id) } else { &[] }
+    }
+
+    /// A trainable parameter's gradient, to change.
+    pub fn gradient_mut(&mut self, id: ParamId) -> &mut [f32] {
+        self.state.gradients.get_mut(id)
+    }
+
+    /// The Euclidean norm of all gradients together.
+    pub fn gradient_norm(&self) -> f64 {
+        self.state.gradients.sum_squares().sqrt()
+    }
+
+    /// Updates a trainable parameter and its moments, and in the same pass the device's copy of it.
+    ///
+    /// # Panics
+    /// If the parameter is frozen, or the moments are not of its size.
+    pub fn update(&mut self, id: ParamId, adamw: &AdamW, m: &mut [f32], v: &mut [f32]) -> Result<()> {
+        let (State { params, gradients, weights, counters, trace, .. }, start) =
+            (&mut self.state, Instant::now());
+        let info = params.schema().info(id);
+        assert!(
+            info.trainable && [m.len(), v.len()] == [info.elements(); 2],
+            "{} is frozen, or its moments do not fit",
+            info.name
+        );
+        let values = params.f32_mut(id).expect("trainable parameters are held in f32");
+        rayon::scope(|_| weights.update(id, adamw, [values, m, v], gradients.get(id)))?;
+        counters.host_busy += start.elapsed();
+        trace.span(HOST, start, || format!("update: {}", params.schema().info(id).name));
+        Ok(())
+    }
+
+    /// The parameters.
+    pub fn params(&self) -> &Params {
+        &self.state.params
+    }
+
+    /// Gives the parameters back.
+    pub fn into_params(mut self) -> Params {
+        std::mem::take(&mut self.state.params)
+    }
+
+    /// Overwrites a parameter.
+    ///
+    /// # Panics
+    /// If it is not held in f32, or has another size.
+    pub fn set_param(&mut self, id: ParamId, values: &[f32]) {
+        self.state
+            .params
+            .f32_mut(id)
+            .expect("only a parameter held in f32 can be set")
+            .copy_from_slice(values);
+        self.state.weights.invalidate(id);
+    }
+
+    /// Adds a frozen parameter, such as a key cache.
+    ///
+    /// # Panics
+    /// As [`Params::insert`].
+    pub fn add_param(&mut self, name: &str, shape: &[usize], data: Data) -> ParamId {
+        let id = self.state.params.insert(name, shape, data, false);
+        self.state.weights.invalidate(id);
+        id
+    }
+
+    /// Drops the parameters that [`Engine::add_param`] added after the first `count`, and unloads the graphs
+    /// that use them.
+    ///
+    /// # Panics
+    /// If one of them is trainable.
+    pub fn truncate_params(&mut self, count: usize) {
+        assert!(
+            self.params().schema().trainable().all(|(id, _)| id.0 < count),
+            "a trainable parameter cannot be dropped"
+        );
+        let is_dropped = |op: &Op| matches!(op, Op::Param(id) if id.0 >= count);
+        self.plans.iter_mut().for_each(|plan| {
+            drop(plan.take_if(|(plan, _)| plan.graph().nodes().iter().any(|node| is_dropped(&node.op))))
+        });
+        self.state.params.truncate(count);
+        self.release();
+    }
+
+    /// What the engine has learnt about the model's ranges, to be saved with a checkpoint.
+    pub fn scales(&self) -> Scales {
+        self.state.scales.clone()
+    }
+
+    /// Restores what [`Engine::scales`] gave.
+    pub fn set_scales(&mut self, scales: Scales) {
+        if scales.stepped_down != self.state.scales.stepped_down {
+            self.outdate_plans();
+        }
+        self.state.scales = scales;
+    }
+
+    /// Changes [`Options::weight_grads`] and [`Options::norms`], and plans the loaded graphs again.
+    pub fn set_choices(&mut self, weight_grads: Place, norms: Place) -> Result<()> {
+        if (weight_grads, norms) != (self.options.weight_grads, self.options.norms) {
+            (self.options.weight_grads, self.options.norms) = (weight_grads, norms);
+            self.outdate_plans();
+        }
+        let loaded: Vec<usize> = (0..self.plans.len()).filter(|&id| self.plans[id].is_some()).collect();
+        loaded.into_iter().try_for_each(|id| self.current_plan(GraphId(id)).map(drop))
+    }
+
+    /// Returns, once, what the user should be told.
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        let news = self
+            .accelerator
+            .iter()
+            .flat_map(|accelerator| accelerator.device.take_notices())
+            .map(Notice::Other);
+        news.chain(self.state.notices.drain(..)).collect()
+    }
+
+    /// What has been done so far.
+    pub fn counters(&self) -> Counters {
+        Counters {
+            host_bytes: self.state.counters.host_bytes + self.state.weights.bytes_written,
+            ..self.state.counters
+        }
+    }
+
+    /// The plan by which a graph last ran, or will first run.
+    ///
+    /// # Panics
+    /// If the graph is not loaded.
+    pub fn plan(&self, id: GraphId) -> &Plan {
+        &self.plans[id.0].as_ref().expect("the graph is loaded").0
+    }
+
+    /// The device, unless the engine has only the CPU.
+    pub fn device(&self) -> Option<&Device> {
+        self.accelerator.as_ref().map(|accelerator| &accelerator.device)
+    }
+
+    /// The device in words.
+    pub fn describe(&self) -> String {
+        self.device().map_or_else(|| "the CPU".to_owned(), |device| device.info().to_string())
+    }
+
+    /// See [`lane_length`](crate::lane_length).
+    pub fn lane_length(&self, tokens: usize) -> usize {
+        crate::lane_length(self.device().map(|device| device.info().chip), tokens)
+    }
+
+    fn make_plan(&mut self, graph: &Arc<Graph>) -> Result<Arc<Plan>> {
+        Ok(Arc::new(match &mut self.accelerator {
+            Some(accelerator) => self.ladder.plan(graph, &self.options, &mut self.state, accelerator)?,
+            None => Plan::avoiding(
+                graph.clone(),
+                self.state.params.schema(),
+                None,
+                &self.options,
+                Default::default(),
+            ),
+        }))
+    }
+
+    fn current_plan(&mut self, id: GraphId) -> Result<Arc<Plan>> {
+        let (plan, outdated) = self.plans.get(id.0).cloned().flatten().ok_or(Error::UnknownGraph)?;
+        if !outdated {
+            return Ok(plan);
+        }
+        let plan = self.make_plan(plan.graph())?;
+        self.plans[id.0] = Some((plan.clone(), false));
+        self.release();
+        Ok(plan)
+    }
+
+    fn outdate_plans(&mut self) {
+        self.plans.iter_mut().flatten().for_each(|(_, outdated)| *outdated = true);
+    }
+
+    /// Frees the memory that no loaded graph needs.
+    fn release(&mut self) {
+        let plans = || self.plans.iter().flatten().map(|(plan, _)| plan);
+        self.state.weights.retain(&plans().flat_map(|plan| plan.weight_keys()).collect::<HashSet<_>>());
+        let arena_bytes = plans().map(|plan| plan.cpu.arena_bytes()).max().unwrap_or(0);
+        self.arenas
+            .iter_mut()
+            .filter(|arena| arena.bytes() > 2 * arena_bytes)
+            .for_each(|arena| *arena = Arena::default());
+        for pool in self.accelerator.iter_mut().flat_map(|accelerator| &mut accelerator.pools) {
+            let is_needed = |place: usize| {
+                plans().any(|plan| {
+                    plan.buffers.sizes.get(place).is_some_and(|&bytes| bytes >= pool[place].bytes())
+                })
+            };
+            pool.truncate((0..pool.len()).take_while(|&place| is_needed(place)).count());
+        }
+    }
+
+    /// Runs batches, and starts over whenever the plan or the weights' scales have to change.
+    fn execute(
+        &mut self,
+        batches: &[(GraphId, &Feed<'_>)],
+        mut ready: Option<&mut Ready<'_>>,
+    ) -> Result<Vec<Outputs>> {
+        let (start, waited, mut pair) = (Instant::now(), self.state.counters.device_wait, true);
+        let outputs = loop {
+            if ready.is_some() {
+                self.state.gradients.clear();
+            }
+            match self.attempt(batches, pair, ready.as_deref_mut()) {
+                Ok(outputs) => break outputs,
+                Err(Halt::Failed(error)) => return Err(error),
+                Err(Halt::Reweighed) => pair = false,
+                Err(Halt::StepDown(refusal)) => {
+                    self.ladder.bar(
+                        refusal,
+                        &mut self.state,
+                        self.accelerator.as_ref().expect("only a device's work steps down"),
+                    );
+                    self.outdate_plans();
+                }
+                Err(Halt::NotFinite) => {
+                    for (id, _) in self.state.params.schema().trainable().filter(|_| ready.is_some()) {
+                        self.state.gradients.get_mut(id).fill(f32::NAN);
+                    }
+                    break batches.iter().map(|&(id, _)| outputs(self.plan(id), None)).collect();
+                }
+            }
+        };
+        let State { counters, trace, notices, .. } = &mut self.state;
+        counters.host_busy += start.elapsed().saturating_sub(counters.device_wait - waited);
+        trace.flush(notices)?;
+        Ok(outputs)
+    }
+
+    fn attempt(
+        &mut self,
+        batches: &[(GraphId, &Feed<'_>)],
+        pair: bool,
+        mut ready: Option<&mut Ready<'_>>,
+    ) -> std::result::Result<Vec<Outputs>, Halt> {
+        let plans: Vec<Arc<Plan>> =
+            batches.iter().map(|&(id, _)| self.current_plan(id)).collect::<Result<_>>()?;
+        let mut results = Vec::new();
+        while let Some(plan) = plans.get(results.len()) {
+            let rest = &batches[results.len()..];
+            let paired = pair && plan.can_pair() && rest.get(1).is_some_and(|next| next.0 == rest[0].0);
+            let group = &rest[..1 + usize::from(paired)];
+            let mut ready = ready.as_deref_mut().filter(|_| group.len() == rest.len());
+            self.state.audits.begin(plan.schedule.sites.len());
+
+            let mut lanes = Vec::new();
+            for (index, (arena, (_, feed))) in self.arenas.iter_mut().zip(group).enumerate() {
+                lanes.push(Lane::begin(
+                    plan,
+                    arena,
+                    feed,
+                    (index, paired),
+                    &self.state,
+                    self.accelerator.as_mut(),
+                )?);
+            }
+            let done_at = |param: ParamId| plan.gradient_done[param.0];
+            while !lanes.iter().all(Lane::is_done) {
+                let pause = ready.as_ref().and_then(|ready| done_at(*ready.waiting.last()?));
+                lanes
+                    .iter_mut()
+                    .try_for_each(|lane| lane.advance(&mut self.state, self.accelerator.as_mut(), pause))?;
+                let progress = lanes.iter().map(Lane::progress).min();
+                ready.iter_mut().for_each(|ready| {
+                    ready.hand_over(&self.state.gradients, |param| done_at(param) < progress)
+                });
+            }
+            drop(lanes);
+            results.extend(self.arenas[..group.len()].iter().map(|arena| outputs(plan, Some(arena))));
+        }
+        Ok(results)
+    }
+}
+
+/// A run's results; NaN if it left none.
+fn outputs(plan: &Plan, arena: Option<&Arena>) -> Outputs {
+    let values = |value| {
+        arena.map_or_else(
+            || vec![f32::NAN; plan.graph().ty(value).elements()],
+            |arena| plan.cpu.read(arena, value).to_vec(),
+        )
+    };
+    Outputs(plan.graph().outputs().iter().map(|(name, value)| (name.clone(), values(*value))).collect())
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // Only the last update is unwritten, and nobody is left to hear of a failure.
+        let _ = self.state.trace.flush(&mut self.state.notices);
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine")
+            .field("device", &self.describe())
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,158 @@
+//! A kernel is a small graph together with the MIL program that computes it. All layers share the same few.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anetrain_ane::Cache;
+use anetrain_graph::{Graph, NodeId, Op, Type, ValueId};
+
+use crate::Rung;
+use crate::layout::Layout;
+use crate::range::form::Form;
+use crate::table::Table;
+
+/// How an operand reaches a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Activation,
+    Weight,
+    Int8Weight,
+    /// It has no port of its own; the host makes [`Table`]s from it.
+    Tabulated,
+}
+
+/// What a kernel computes. The graph's first values are its operands, and its outputs are its results.
+#[derive(Clone, Debug)]
+pub(crate) struct Spec {
+    pub graph: Arc<Graph>,
+    pub roles: Vec<Role>,
+    /// For each value of the graph.
+    pub layouts: Vec<Layout>,
+}
+
+impl Spec {
+    /// One matrix product with plain padding. The shapes are those in which the operands are stored.
+    pub fn product(
+        a: ([usize; 2], Role),
+        b: ([usize; 2], Role),
+        transpose_a: bool,
+        transpose_b: bool,
+    ) -> Self {
+        let result = [a.0[usize::from(transpose_a)], b.0[usize::from(!transpose_b)]];
+        let mut graph = Graph::default();
+        let operands = [(0, a.0), (1, b.0)]
+            .map(|(i, shape)| graph.push(Op::Input(i.to_string()), &[], vec![Type::real(&shape)])[0]);
+        let y = graph.push(Op::MatMul { transpose_a, transpose_b }, &operands, vec![Type::real(&result)])[0];
+        graph.add_output("0", y);
+        let layouts = [a.0, b.0, result].map(|[rows, cols]| Layout::plain(rows, cols)).to_vec();
+        Self { graph: graph.into(), roles: vec![a.1, b.1], layouts }
+    }
+
+    /// Differs between kernels that compute different things, wherever their operands come from.
+    pub fn identity(&self) -> String {
+        Cache::digest(&[self.graph.to_string().as_bytes()])
+    }
+}
+
+/// Copies `nodes` into a graph of their own, with `results` as its outputs. Returns it with the original of
+/// each of its values, and the number of those that are operands.
+pub(crate) fn extract(graph: &Graph, nodes: &[NodeId], results: &[ValueId]) -> (Graph, Vec<ValueId>, usize) {
+    let (mut small, mut originals) = (Graph::default(), Vec::new());
+    let mut renamed: HashMap<ValueId, ValueId> = HashMap::new();
+    for &value in nodes.iter().flat_map(|&n| &graph.node(n).inputs) {
+        if !nodes.contains(&graph.producer(value)) && !originals.contains(&value) {
+            renamed.insert(
+                value,
+                small.push(Op::Input(originals.len().to_string()), &[], vec![graph.ty(value).clone()])[0],
+            );
+            originals.push(value);
+        }
+    }
+    let operands = originals.len();
+    for node in nodes.iter().map(|&n| graph.node(n)) {
+        let inputs: Vec<ValueId> = node.inputs.iter().map(|v| renamed[v]).collect();
+        renamed.extend(node.outputs.iter().copied().zip(small.push(
+            node.op.clone(),
+            &inputs,
+            graph.result_types(node),
+        )));
+        originals.extend(&node.outputs);
+    }
+    results
+        .iter()
+        .enumerate()
+        .for_each(|(index, value)| small.add_output(&index.to_string(), renamed[value]));
+    (small, originals, operands)
+}
+
+/// What an input port holds.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Content {
+    Operand(usize),
+    /// A table, with the operand that it is made from.
+    Table(Table, Option<usize>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct InPort {
+    pub content: Content,
+    pub shape: [usize; 4],
+    pub bytes: usize,
+    /// The variable that stands for this port's exponent in the kernel's forms.
+    pub variable: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OutPort {
+    /// The result that it holds. Other ports are monitors, which tell the magnitude of a tensor inside.
+    pub result: Option<usize>,
+    pub shape: [usize; 4],
+    pub exponent: Form,
+    /// For a monitor of squared row norms: what to multiply their root by.
+    pub root_times: Option<f32>,
+    /// Its rank in the order of computation.
+    pub order: usize,
+}
+
+impl OutPort {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self) -> usize {
+        2 * self.elements()
+    }
+}
+
+/// A lowered [`Spec`]. Port `n` is named `i00n` or `o00n`.
+#[derive(Debug)]
+pub(crate) struct Kernel {
+    pub name: String,
+    pub rung: Rung,
+    pub spec: Spec,
+    pub program: anetrain_mil::Program,
+    pub text: String,
+    /// A digest of the text.
+    pub digest: String,
+    pub inputs: Vec<InPort>,
+    pub outputs: Vec<OutPort>,
+    /// How many exponent variables there are; some may belong to ports that turned out unused.
+    pub variables: usize,
+    /// Forms that must be zero.
+    pub equations: Vec<Form>,
+    /// Matrix FLOPs, padding included.
+    pub flops: u64,
+}
+
+impl Kernel {
+    /// The output ports in the order of computation.
+    pub fn in_order(&self) -> impl Iterator<Item = usize> + use<> {
+        let mut ports: Vec<usize> = (0..self.outputs.len()).collect();
+        ports.sort_by_key(|&port| self.outputs[port].order);
+        ports.into_iter()
+    }
+
+    pub fn result_layout(&self, result: usize) -> Layout {
+        self.spec.layouts[self.spec.graph.outputs()[result].1.0]
+    }
+}

@@ -1,0 +1,98 @@
+//! Plans graphs for one device, and moves down whatever that device refuses or gets wrong.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use anetrain_ane::Cache;
+use anetrain_graph::Graph;
+
+use crate::plan::schedule::Refusal;
+use crate::run::{Accelerator, Halt, State, self_check};
+use crate::{Error, Notice, Options, Plan, Result};
+
+/// What is known of a device's programs.
+#[derive(Default)]
+pub(crate) struct Ladder {
+    /// The digests of those that passed.
+    passed: HashSet<String>,
+    /// The identities of the kernels that are kept off their rungs.
+    barred: BTreeSet<String>,
+    reasons: Vec<String>,
+    /// How many of the reasons the user has been told the consequence of.
+    summed_up: usize,
+}
+
+impl Ladder {
+    /// A plan whose every program has compiled and passed its self-check.
+    pub fn plan(
+        &mut self,
+        graph: &Arc<Graph>,
+        options: &Options,
+        state: &mut State,
+        accelerator: &mut Accelerator,
+    ) -> Result<Plan> {
+        let cache = options.cache_dir.as_ref().map(Cache::at);
+        loop {
+            let avoided = self.barred.union(&state.scales.stepped_down).cloned().collect();
+            let mut plan = Plan::avoiding(
+                graph.clone(),
+                state.params.schema(),
+                Some(accelerator.device.info().chip),
+                options,
+                avoided,
+            );
+            std::mem::take(&mut plan.refusals)
+                .into_iter()
+                .for_each(|refusal| self.bar(refusal, state, accelerator));
+            let known = self.barred.len();
+            for kernel in &plan.schedule.kernels {
+                if self.passed.contains(&kernel.digest) {
+                    continue;
+                }
+                match self_check::check(kernel, accelerator, cache.as_ref(), &mut state.notices) {
+                    Ok(()) => _ = self.passed.insert(kernel.digest.clone()),
+                    Err(Halt::StepDown(refusal)) => {
+                        accelerator.programs.unload(kernel);
+                        self.bar(refusal, state, accelerator);
+                    }
+                    Err(Halt::Failed(error)) => return Err(error),
+                    Err(Halt::Reweighed | Halt::NotFinite) => {
+                        unreachable!("a self-check has data of its own")
+                    }
+                }
+            }
+            if self.barred.len() > known {
+                continue;
+            }
+            if options.require_ane && plan.schedule.sites.is_empty() && !self.reasons.is_empty() {
+                return Err(Error::NothingOnDevice {
+                    device: accelerator.device.info().to_string(),
+                    reasons: self.reasons.clone(),
+                });
+            }
+            if std::mem::replace(&mut self.summed_up, self.reasons.len()) < self.reasons.len() {
+                state.notices.push(Notice::Share(plan.counts().ane_flop_share()));
+            }
+            return Ok(plan);
+        }
+    }
+
+    /// Keeps work off its rung in later plans, and tells the user.
+    pub fn bar(
+        &mut self,
+        Refusal { key, local, what, to, reason }: Refusal,
+        state: &mut State,
+        accelerator: &Accelerator,
+    ) {
+        let new = if local { state.scales.stepped_down.insert(key) } else { self.barred.insert(key) };
+        if new {
+            self.reasons.push(format!("{what}: {reason}"));
+            state.notices.push(Notice::SteppedDown {
+                what,
+                to,
+                reason,
+                device: accelerator.device.info().to_string(),
+            });
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Rotary positions, and attention as products, a mask and a softmax (R30).
+//!
+//! The heads that share a key head are folded into the rows of one product, so keys are never repeated.
+//! Long lanes are cut into tiles of queries, each of which meets only the keys that it could see.
+
+use anetrain_graph::{Node, Op, ValueId};
+
+use super::Lowering;
+use super::emit::{Emit, Scaled};
+use crate::layout::Axis;
+use crate::range::form::Form;
+use crate::table::Table;
+
+/// Tiles of about this many queries are reported to be three times as fast as one large product.
+const TILE_QUERIES: usize = 512;
+/// Fewer branches than make the compiler crawl (R43).
+const MAX_TILES: usize = 8;
+/// Over this many keys, the probabilities that a product flushes as subnormal could add up to more than 1 %.
+const MANY_KEYS: usize = 256;
+/// The power of two by which probabilities are then raised.
+const PROBABILITY_LIFT: i32 = 6;
+
+/// How one attention node's tensors are arranged.
+struct Folding {
+    kv_heads: usize,
+    group: usize,
+    /// The padded size of a head.
+    depth: usize,
+    queries: Axis,
+    keys: Axis,
+    tiles: usize,
+    cached: bool,
+    /// The operand that the mask is made from.
+    positions: usize,
+}
+
+impl Folding {
+    /// The queries in a tile.
+    fn tile(&self) -> usize {
+        self.queries.stride / self.tiles
+    }
+
+    /// The keys that a tile meets: those up to its last query, and on to a power of two (R29).
+    fn keys_of(&self, tile: usize) -> usize {
+        self.keys.stride / self.tiles * (tile + 1).next_power_of_two()
+    }
+
+    /// From `[1, 1, heads·depth, tokens]` to `[kv_heads·lanes, tiles, rows, depth]`.
+    fn fold(&self, e: &Emit, x: &Scaled) -> Scaled {
+        let [.., height, tokens] = e.shape(x);
+        let by_token = e.transpose(&e.reshape(x, [1, self.kv_heads, height / self.kv_heads, tokens]));
+        let batch = self.kv_heads * self.queries.groups;
+        e.reshape(
+            &by_token,
+            [batch, self.tiles, height * tokens / (batch * self.tiles * self.depth), self.depth],
+        )
+    }
+
+    fn unfold(&self, e: &Emit, x: &Scaled, tokens: Axis) -> Scaled {
+        let (tokens, elements) = (tokens.physical(), e.shape(x).iter().product::<usize>());
+        let by_token = e.reshape(x, [1, self.kv_heads, tokens, elements / (self.kv_heads * tokens)]);
+        e.reshape(&e.transpose(&by_token), [1, 1, elements / tokens, tokens])
+    }
+
+    /// Some tiles of a folded tensor as `[kv_heads, lanes, rows, depth]`, over which a mask broadcasts.
+    fn take(&self, e: &Emit, x: &Scaled, from: usize, to: usize) -> Scaled {
+        let rows = (to - from) * e.shape(x)[2];
+        e.reshape(&e.channels(x, from, to), [self.kv_heads, self.queries.groups, rows, self.depth])
+    }
+
+    /// Undoes [`Folding::take`].
+    fn give(&self, e: &Emit, x: &Scaled, tiles: usize) -> Scaled {
+        let [heads, lanes, rows, depth] = e.shape(x);
+        e.reshape(x, [heads * lanes, tiles, rows / tiles, depth])
+    }
+
+    fn probabilities(&self, e: &mut Emit, q: &Scaled, k: &Scaled, tile: usize) -> Scaled {
+        let queries = tile * self.tile()..(tile + 1) * self.tile();
+        let table = Table::Mask {
+            lanes: self.queries,
+            queries,
+            group: self.group,
+            keys: self.keys_of(tile),
+            cached: self.cached,
+        };
+        let (scores, mask) = (e.matmul(q, k, false, true), e.table(table, Some(self.positions)));
+        let masked = e.add(&scores, &mask);
+        Scaled { var: e.mil.softmax(masked.var, 3), exponent: Form::default() }
+    }
+
+    fn lifted(&self, e: &Emit, p: &Scaled) -> Scaled {
+        if self.keys.stride >= MANY_KEYS { e.lift(p, PROBABILITY_LIFT) } else { p.clone() }
+    }
+}
+
+/// Adds a tile's share of a key gradient to that of the earlier tiles, which met no more keys.
+fn add_share(e: &mut Emit, total: Option<Scaled>, share: Scaled) -> Scaled {
+    let Some(total) = total else { return share };
+    let (before, now) = (e.shape(&total)[1], e.shape(&share)[1]);
+    let sum = e.add(&total, &e.channels(&share, 0, before));
+    if before == now { sum } else { e.join(&[sum, e.channels(&share, before, now)]) }
+}
+
+impl Lowering<'_> {
+    /// `x·cos ± rotation(x)·sin`, with a product in place of slices along the last axis (R19, R20).
+    pub(super) fn rope(&mut self, node: &Node, inverse: bool) {
+        let (x, layout) = (self.get(node.inputs[0], true), self.layout(node.inputs[0]));
+        let (Axis { groups, size, stride }, tokens, e) = (layout.cols, layout.rows, &mut self.e);
+        let heads = e.reshape(&x, [1, groups, stride, tokens.physical()]);
+        let [cos, sin] = [1, 2].map(|operand| {
+            e.table(Table::Angles { tokens, head: (size, stride) }, Some(node.inputs[operand].0))
+        });
+        let rotation = e.table(Table::Rotation(layout.cols), None);
+        let turned = e.matmul(&e.reshape(&rotation, [1, groups, stride, stride]), &heads, false, false);
+        let (along, across) = (e.mul(&heads, &cos), e.mul(&turned, &sin));
+        let y = if inverse { e.sub(&along, &across) } else { e.add(&along, &across) };
+        let y = e.reshape(&y, e.shape(&x));
+        self.set(node.outputs[0], y, true);
+    }
+
+    pub(super) fn attention(&mut self, node: &Node, head_dim: usize) {
+        let ins = node.inputs.as_slice();
+        let (query, key) = (self.layout(ins[0]), self.layout(ins[1]));
+        let cached = matches!(node.op, Op::CachedAttention { .. });
+        let f = Folding {
+            kv_heads: key.cols.groups,
+            group: query.cols.groups / key.cols.groups,
+            depth: key.cols.stride,
+            queries: query.rows,
+            keys: key.rows,
+            tiles: if cached { 1 } else { (key.rows.stride / TILE_QUERIES).clamp(1, MAX_TILES) },
+            cached,
+            positions: ins[3].0,
+        };
+        let folded = |l: &mut Self, value: ValueId| {
+            l.verify(value);
+            let x = l.get(value, true);
+            f.fold(&l.e, &x)
+        };
+        let [q, k, v] = [0, 1, 2].map(|operand| folded(self, ins[operand]));
+        let dy = ins.get(4).map(|&dy| folded(self, dy));
+        let (e, temper) = (&mut self.e, (head_dim as f32).sqrt().recip());
+        let q = e.times(&q, temper);
+
+        let (mut by_query, mut dk, mut dv) = (Vec::new(), None, None);
+        for tile in 0..f.tiles {
+            let key_tiles = f.keys_of(tile) * f.tiles / f.keys.stride;
+            let (q, k, v) =
+                (f.take(e, &q, tile, tile + 1), f.take(e, &k, 0, key_tiles), f.take(e, &v, 0, key_tiles));
+            let p = f.probabilities(e, &q, &k, tile);
+            let lifted = f.lifted(e, &p);
+            let Some(dy) = &dy else {
+                let mixed = e.matmul(&lifted, &v, false, false);
+                by_query.push(f.give(e, &mixed, 1));
+                continue;
+            };
+            // dscores = p·(dp - Σ p·dp). The probabilities are computed again, as they would be the largest tap.
+            let dy = f.take(e, dy, tile, tile + 1);
+            let dp = e.matmul(&dy, &v, false, true);
+            e.monitor(&dp);
+            let centred = e.sub(&dp, &e.sum(&e.mul(&p, &dp), 3));
+            let dscores = e.mul(&p, &centred);
+            let dq = e.matmul(&dscores, &k, false, false);
+            by_query.push(f.give(e, &e.times(&dq, temper), 1));
+            for (total, a, b) in [(&mut dk, &dscores, &q), (&mut dv, &lifted, &dy)] {
+                let share = e.matmul(a, b, true, false);
+                if f.tiles > 1 {
+                    e.monitor(&share);
+                }
+                let share = f.give(e, &share, key_tiles);
+                *total = Some(add_share(e, total.take(), share));
+            }
+        }
+
+        let first = f.unfold(e, &e.join(&by_query), f.queries);
+        let others: Vec<Scaled> = [dk, dv].iter().flatten().map(|x| f.unfold(e, x, f.keys)).collect();
+        // A padding query sees the cache's first row, which is not padding.
+        let first = if cached { self.clear_padding(first, f.queries, true) } else { first };
+        node.outputs
+            .iter()
+            .zip([first].into_iter().chain(others))
+            .for_each(|(&value, result)| self.set(value, result, true));
+    }
+}

@@ -1,0 +1,242 @@
+//! Writes a kernel's graph as MIL, in the forms with the widest record on hardware.
+
+mod attention;
+mod emit;
+mod norm;
+
+use std::collections::HashMap;
+
+use anetrain_ane::Cache;
+use anetrain_graph::{Binary, Node, Op, Unary, ValueId};
+use anetrain_mil::{self as mil, DType};
+
+use crate::Rung;
+use crate::kernel::{Content, Kernel, Role, Spec};
+use crate::layout::{Axis, Layout};
+use crate::range::form::Form;
+use crate::table::Table;
+use emit::{Emit, Scaled};
+
+/// The steps in which int8 weights and activations become fp16, as powers of two. A product of the two is
+/// below 4 in magnitude, which leaves room for long sums (R25).
+const INT8_WEIGHT_STEP: i32 = -7;
+const INT8_ACTIVATION_STEP: i32 = -5;
+
+/// Lowers a kernel. `watched` tells for each result whether the host will look at its magnitude.
+pub(crate) fn lower(name: String, rung: Rung, spec: Spec, watched: &[bool]) -> Kernel {
+    let graph = &spec.graph;
+    let results: Vec<ValueId> = graph.outputs().iter().map(|&(_, value)| value).collect();
+    let mut l = Lowering {
+        spec: &spec,
+        e: Emit::default(),
+        values: HashMap::new(),
+        verified: (0..graph.value_count()).map(|value| value < spec.roles.len()).collect(),
+        units: HashMap::new(),
+    };
+    results.iter().zip(watched).for_each(|(value, &watched)| l.verified[value.0] = watched);
+    spec.roles.iter().enumerate().for_each(|(index, &role)| l.operand(index, role));
+    graph.nodes()[spec.roles.len()..].iter().for_each(|node| l.node(node));
+    let consumers = graph.consumers();
+    for (index, &value) in results.iter().enumerate() {
+        if consumers[value.0].is_empty() {
+            l.verify(value);
+        }
+        let (subject, stored) = (l.native(value).0.var, l.get(value, l.layout(value).transposed));
+        l.e.output(&stored, subject, Some(index), None);
+    }
+
+    let Emit { mil, inputs, mut outputs, equations, flops } = l.e;
+    outputs.sort_by_key(|&(_, subject, _)| subject);
+    outputs.iter_mut().enumerate().for_each(|(order, (.., port))| port.order = order);
+    let ordered = mil.finish_ordered(&Vec::from_iter(outputs.iter().map(|&(var, ..)| var)));
+    let text = ordered.program.to_string();
+    Kernel {
+        name,
+        rung,
+        digest: Cache::digest(&[text.as_bytes()]),
+        text,
+        inputs: ordered
+            .inputs
+            .iter()
+            .filter_map(|var| Some(inputs.iter().find(|(v, _)| v == var)?.1.clone()))
+            .collect(),
+        outputs: ordered
+            .outputs
+            .iter()
+            .filter_map(|var| Some(outputs.iter().find(|(v, ..)| v == var)?.2.clone()))
+            .collect(),
+        program: ordered.program,
+        variables: inputs.len(),
+        equations,
+        flops,
+        spec,
+    }
+}
+
+struct Lowering<'a> {
+    spec: &'a Spec,
+    e: Emit,
+    /// Each value as it was first computed, with whether that is transposed; then perhaps the other way.
+    values: HashMap<ValueId, (Scaled, bool, Option<Scaled>)>,
+    /// Whether the host would see an overflow of each value.
+    verified: Vec<bool>,
+    /// The norms computed so far, by operand and number of heads.
+    units: HashMap<(ValueId, usize), norm::Unit>,
+}
+
+impl Lowering<'_> {
+    fn layout(&self, value: ValueId) -> Layout {
+        self.spec.layouts[value.0]
+    }
+
+    fn set(&mut self, value: ValueId, tensor: Scaled, transposed: bool) {
+        self.values.insert(value, (tensor, transposed, None));
+    }
+
+    fn native(&self, value: ValueId) -> (Scaled, bool) {
+        let (tensor, transposed, _) = &self.values[&value];
+        (tensor.clone(), *transposed)
+    }
+
+    /// A value as `[1, 1, rows, columns]`, or transposed.
+    fn get(&mut self, value: ValueId, transposed: bool) -> Scaled {
+        let (tensor, native, other) = self.values.get_mut(&value).expect("operands come before their users");
+        if *native == transposed {
+            tensor.clone()
+        } else {
+            other.get_or_insert_with(|| self.e.transpose(tensor)).clone()
+        }
+    }
+
+    /// Sees to it that the host learns of an overflow in a value, before an op hides it.
+    fn verify(&mut self, value: ValueId) {
+        if !std::mem::replace(&mut self.verified[value.0], true) {
+            self.e.monitor(&self.native(value).0);
+        }
+    }
+
+    fn operand(&mut self, index: usize, role: Role) {
+        let (content, layout) = (Content::Operand(index), self.layout(ValueId(index)));
+        let tensor = match role {
+            Role::Tabulated => return,
+            Role::Activation | Role::Weight => self.e.port(content, DType::Fp16, layout.port_shape()),
+            Role::Int8Weight => {
+                let port = self.e.port(content, DType::Int8, layout.port_shape());
+                self.e.require(&port, &Form::default());
+                Scaled {
+                    var: self.e.mil.dequantize(port.var, 2f32.powi(INT8_WEIGHT_STEP)),
+                    exponent: Form::constant(INT8_WEIGHT_STEP),
+                }
+            }
+        };
+        self.set(ValueId(index), tensor, layout.transposed);
+    }
+
+    fn node(&mut self, node: &Node) {
+        let (ins, y) = (node.inputs.as_slice(), node.outputs[0]);
+        let transposed = self.layout(y).transposed;
+        match node.op {
+            Op::MatMul { transpose_a, transpose_b } => {
+                ins.iter().for_each(|&operand| self.verify(operand));
+                let ((a, flipped_a), (b, flipped_b)) = (self.native(ins[0]), self.native(ins[1]));
+                let (ta, tb) = (transpose_a != flipped_a, transpose_b != flipped_b);
+                let product =
+                    if transposed { self.e.matmul(&b, &a, !tb, !ta) } else { self.e.matmul(&a, &b, ta, tb) };
+                self.set(y, product, transposed);
+            }
+            Op::Transpose => {
+                let (x, flipped) = self.native(ins[0]);
+                self.set(y, x, !flipped);
+            }
+            Op::SumTo => {
+                self.verify(ins[0]);
+                let (x, flipped) = self.native(ins[0]);
+                self.set(y, self.e.sum(&x, if flipped { 3 } else { 2 }), flipped);
+            }
+            Op::Unary(function) => self.unary(function, ins[0], y),
+            Op::Binary(function) => self.binary(function, ins[0], ins[1], y),
+            Op::SwiGlu | Op::SwiGluGrad => self.swiglu(node, transposed),
+            Op::RmsNorm { eps } | Op::RmsNormGrad { eps } | Op::RmsNormGainGrad { eps } => {
+                self.norm(node, eps)
+            }
+            Op::Rope { inverse } => self.rope(node, inverse),
+            Op::Attention { head_dim }
+            | Op::AttentionGrad { head_dim }
+            | Op::CachedAttention { head_dim } => self.attention(node, head_dim),
+            ref op => unreachable!("{op:?} is never placed on the device"),
+        }
+    }
+
+    fn unary(&mut self, function: Unary, operand: ValueId, y: ValueId) {
+        if matches!(function, Unary::Sigmoid | Unary::Tanh | Unary::Relu) {
+            self.verify(operand);
+        }
+        let (x, transposed) = self.native(operand);
+        let mut result = match function {
+            Unary::Scale(c) => self.e.times(&x, c),
+            Unary::Shift(c) => {
+                self.e.require(&x, &Form::default());
+                x.with(self.e.mil.add(x.var, c))
+            }
+            Unary::Sigmoid => self.e.function(mil::Unary::Sigmoid, &x),
+            Unary::Tanh => self.e.function(mil::Unary::Tanh, &x),
+            Unary::Relu => x.with(self.e.mil.maximum(x.var, 0.0)),
+            Unary::RoundInt8 => {
+                // Saturation would hide an overflow of the operand, but not of the result.
+                self.verify(operand);
+                self.verified[y.0] = true;
+                self.e.require(&x, &Form::constant(INT8_ACTIVATION_STEP));
+                let step = 2f32.powi(INT8_ACTIVATION_STEP);
+                x.with(self.e.mil.dequantize(self.e.mil.quantize(x.var, step), step))
+            }
+            _ => unreachable!("{function:?} is never placed on the device"),
+        };
+        if matches!(function, Unary::Shift(_) | Unary::Sigmoid | Unary::Tanh) {
+            let Layout { rows, cols, .. } = self.layout(y);
+            result = self.clear_padding(result, rows, transposed);
+            result = self.clear_padding(result, cols, !transposed);
+        }
+        self.set(y, result, transposed);
+    }
+
+    fn binary(&mut self, function: Binary, left: ValueId, right: ValueId, y: ValueId) {
+        let Layout { rows, transposed, .. } = self.layout(y);
+        let (a, b) = (self.get(left, transposed), self.get(right, transposed));
+        let mut result = match function {
+            Binary::Add => self.e.add(&a, &b),
+            Binary::Sub => self.e.sub(&a, &b),
+            Binary::Mul => self.e.mul(&a, &b),
+        };
+        if function != Binary::Mul && self.e.shape(&a) != self.e.shape(&b) {
+            result = self.clear_padding(result, rows, transposed);
+        }
+        self.set(y, result, transposed);
+    }
+
+    /// Zeroes the padding of an axis, which is the tensor's last or the one before.
+    fn clear_padding(&mut self, x: Scaled, axis: Axis, last: bool) -> Scaled {
+        if axis.size == axis.stride {
+            return x;
+        }
+        let ones = self.e.table(Table::Ones(axis), None);
+        self.e.mul(&x, &if last { ones } else { self.e.transpose(&ones) })
+    }
+
+    /// Built from `sigmoid`, as the native SiLU is disputed (R37).
+    fn swiglu(&mut self, node: &Node, transposed: bool) {
+        let operands: Vec<Scaled> = node.inputs.iter().map(|&value| self.get(value, transposed)).collect();
+        let (gate, up, e) = (&operands[0], &operands[1], &mut self.e);
+        let open = e.function(mil::Unary::Sigmoid, gate);
+        let silu = e.mul(gate, &open);
+        let results = match operands.get(2) {
+            None => vec![e.mul(&silu, up)],
+            Some(dy) => {
+                // silu' = σ(g) + silu(g)·σ(-g). Forming σ(-g) as 1 - σ(g) would lose it to rounding.
+                let shut = e.function(mil::Unary::Sigmoid, &e.times(gate, -1.0));
+                let slope = e.add(&open, &e.mul(&silu, &shut));
+                vec![e.mul(&e.mul(&slope, up), dy), e.mul(&silu, dy)]
+            }
+        };
+        node.outputs.iter().zip(results).for_each(|(&value, result)| self.set(value, result, transposed));
+    }
+}

@@ -1,0 +1,86 @@
+//! The choices that shape a plan.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// How much of the model one Neural Engine program holds. Below `Matmul` lies the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rung {
+    /// Whole blocks: everything between two of the host's operations.
+    #[default]
+    Block,
+    /// One plain matrix product.
+    Matmul,
+}
+
+impl Rung {
+    /// Where work goes that cannot stay here.
+    pub(crate) fn below(self) -> &'static str {
+        match self {
+            Self::Block => "the matmul rung",
+            Self::Matmul => "the CPU",
+        }
+    }
+}
+
+impl fmt::Display for Rung {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Block => "block",
+            Self::Matmul => "matmul",
+        })
+    }
+}
+
+/// Where a kind of work runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    /// On the CPU, in fp32.
+    Host,
+    /// Inside the Neural Engine's programs.
+    Ane,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Host => "host",
+            Self::Ane => "ane",
+        })
+    }
+}
+
+/// How an [`Engine`](crate::Engine) uses its device. Without a device only `trace` matters.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The highest rung to try.
+    pub rung: Rung,
+    /// Fail, where otherwise a graph would run with nothing left on the device.
+    pub require_ane: bool,
+    /// Where the layers' weight gradients are computed. On the host they overlap the next dispatch.
+    pub weight_grads: Place,
+    /// Where norms of the residual stream run. One whose rows differ too much in size stays on the host.
+    pub norms: Place,
+    /// A folder in which to remember the programs that passed their self-check.
+    pub cache_dir: Option<PathBuf>,
+    /// A file to which to write a timeline in the Trace Event format, which Perfetto opens.
+    pub trace: Option<PathBuf>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            rung: Rung::Block,
+            require_ane: false,
+            weight_grads: Place::Ane,
+            norms: Place::Host,
+            cache_dir: None,
+            trace: None,
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! What a plan takes: dispatches, arithmetic, conversions and memory. All of it is counted, not timed.
+
+use std::collections::{HashMap, HashSet};
+
+use anetrain_graph::{Graph, Node, Op, ValueId};
+use anetrain_mil::Severity;
+use serde::Serialize;
+
+use super::Plan;
+use super::buffers::surface_bytes;
+use super::site::{Sink, Site};
+use crate::Rung;
+use crate::kernel::Kernel;
+
+/// The work of one run in which every row has a target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Distinct programs.
+    pub programs: usize,
+    /// Evaluations of them.
+    pub dispatches: usize,
+    /// The FLOPs of the matrix products on the device, without padding, masked keys or recomputation.
+    pub ane_flops: u64,
+    /// The same for the host.
+    pub host_flops: u64,
+    /// The matrix FLOPs that the device really does.
+    pub padded_ane_flops: u64,
+    /// The bytes of surfaces that the host writes or reads.
+    pub host_bytes: u64,
+    /// The bytes of surfaces that an update of all trainable parameters rewrites.
+    pub update_bytes: u64,
+}
+
+impl Counts {
+    /// The device's part of the matrix FLOPs, from 0 to 1.
+    pub fn ane_flop_share(&self) -> f64 {
+        self.ane_flops as f64 / (self.ane_flops + self.host_flops).max(1) as f64
+    }
+}
+
+/// One program of a plan.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProgramInfo {
+    /// What it computes, such as `mlp backward`.
+    pub name: String,
+    /// Its rung.
+    pub rung: Rung,
+    /// How often a run dispatches it.
+    pub dispatches: usize,
+    /// The matrix FLOPs of one dispatch, padding included.
+    pub flops: u64,
+    /// The forms in it on which reports from hardware conflict or are lacking, each with its rule.
+    pub unproven: Vec<String>,
+    /// Its MIL text.
+    #[serde(skip)]
+    pub text: String,
+}
+
+impl Plan {
+    /// Counts one run.
+    pub fn counts(&self) -> Counts {
+        let schedule = &self.schedule;
+        let on_host: HashSet<usize> = self.on_host.iter().map(|node| node.0).collect();
+        let mut counts = Counts {
+            programs: self.programs_by_text().len(),
+            dispatches: schedule.sites.len(),
+            ..Counts::default()
+        };
+        for (index, node) in first_computations(self.graph()) {
+            *(if on_host.contains(&index) { &mut counts.host_flops } else { &mut counts.ane_flops }) +=
+                flops(self.graph(), node);
+        }
+        for site in &schedule.sites {
+            counts.padded_ane_flops += schedule.kernels[site.kernel].flops;
+            counts.host_bytes += host_bytes(site, &schedule.kernels[site.kernel]);
+        }
+        counts.host_bytes += schedule
+            .heads
+            .iter()
+            .map(|head| head.loss_bytes(self.graph().ty(head.targets).elements()))
+            .sum::<u64>();
+        let trained = self.weight_keys().into_iter().filter(|key| self.schema.info(key.param).trainable);
+        counts.update_bytes = trained.map(|key| key.bytes() as u64).sum();
+        counts
+    }
+
+    /// The distinct programs, in the order of their first use.
+    pub fn programs(&self) -> Vec<ProgramInfo> {
+        let describe = |(kernel, dispatches): (&Kernel, usize)| {
+            let findings = self.chip.map_or(Vec::new(), |chip| anetrain_mil::check(&kernel.program, chip));
+            let mut unproven: Vec<String> =
+                (findings.iter().filter(|found| found.severity == Severity::Unproven))
+                    .map(|found| {
+                        found.rule.map_or_else(
+                            || found.message.clone(),
+                            |rule| format!("{} (R{})", found.message, rule.number),
+                        )
+                    })
+                    .collect();
+            unproven.sort();
+            unproven.dedup();
+            ProgramInfo {
+                name: kernel.name.clone(),
+                rung: kernel.rung,
+                dispatches,
+                flops: kernel.flops,
+                unproven,
+                text: kernel.text.clone(),
+            }
+        };
+        self.programs_by_text().into_iter().map(describe).collect()
+    }
+
+    /// What the hardware rules keep off its rung, and why.
+    pub fn stepped_down(&self) -> Vec<String> {
+        self.refusals
+            .iter()
+            .map(|refusal| format!("{} steps down to {}: {}", refusal.what, refusal.to, refusal.reason))
+            .collect()
+    }
+
+    /// The most memory that an engine takes to sum gradients over this many batches: parameters, gradients,
+    /// surfaces and activations. The optimizer's moments are the caller's.
+    pub fn memory_bytes(&self, micro_batches: usize) -> u64 {
+        let with_gradient = |index: usize| self.gradient_done[index].is_some();
+        let params = self.schema.iter().map(|(id, info)| {
+            info.elements() * (info.element_bytes + if with_gradient(id.0) { 4 } else { 0 })
+        });
+        let replicas = self.weight_keys().into_iter().map(|key| surface_bytes(key.bytes()));
+        let lanes = if self.can_pair() { micro_batches.clamp(1, 2) } else { 1 };
+        let activations = lanes * (self.cpu.arena_bytes() + self.buffers.sizes.iter().sum::<usize>());
+        let audit =
+            self.schedule.kernels.iter().map(|kernel| audit_bytes(&kernel.spec.graph)).max().unwrap_or(0);
+        (params.chain(replicas).sum::<usize>() + activations + audit) as u64
+    }
+
+    /// Each distinct program, with the number of its sites.
+    pub(super) fn programs_by_text(&self) -> Vec<(&Kernel, usize)> {
+        let mut programs: Vec<(&Kernel, usize)> = Vec::new();
+        for kernel in self.schedule.sites.iter().map(|site| &*self.schedule.kernels[site.kernel]) {
+            match programs.iter_mut().find(|(known, _)| known.digest == kernel.digest) {
+                Some((_, sites)) => *sites += 1,
+                None => programs.push((kernel, 1)),
+            }
+        }
+        programs
+    }
+}
+
+/// An audit holds all of a kernel's values in f32, and the largest of them twice.
+fn audit_bytes(graph: &Graph) -> usize {
+    let sizes = || (0..graph.value_count()).map(|value| 4 * graph.ty(ValueId(value)).elements());
+    sizes().sum::<usize>() + sizes().max().unwrap_or(0)
+}
+
+fn host_bytes(site: &Site, kernel: &Kernel) -> u64 {
+    let written = site
+        .inputs
+        .iter()
+        .zip(&kernel.inputs)
+        .filter(|(input, _)| input.source.is_written())
+        .map(|(_, port)| port.bytes);
+    let passes = |sink: &Sink| match sink {
+        Sink::Resident => 0,
+        Sink::Watched => 1,
+        Sink::Host { .. } | Sink::Gradient { .. } => 2,
+    };
+    let read =
+        site.outputs.iter().zip(&kernel.outputs).map(|(output, port)| passes(&output.sink) * port.bytes());
+    written.chain(read).sum::<usize>() as u64
+}
+
+/// The nodes that compute something which no earlier node has.
+fn first_computations(graph: &Graph) -> Vec<(usize, &Node)> {
+    let mut original: Vec<ValueId> = (0..graph.value_count()).map(ValueId).collect();
+    let (mut seen, mut nodes) = (HashMap::new(), Vec::new());
+    for (index, node) in graph.nodes().iter().enumerate().filter(|(_, node)| !node.inputs.is_empty()) {
+        let key = format!(
+            "{:?}{:?}{:?}",
+            node.op,
+            Vec::from_iter(node.inputs.iter().map(|value| original[value.0])),
+            graph.result_types(node)
+        );
+        let first: &Node = seen.entry(key).or_insert(node);
+        node.outputs.iter().zip(&first.outputs).for_each(|(value, first)| original[value.0] = *first);
+        if std::ptr::eq(first, node) {
+            nodes.push((index, node));
+        }
+    }
+    nodes
+}
+
+/// The FLOPs of a node's matrix products. Causal attention needs half of its square.
+pub(super) fn flops(graph: &Graph, node: &Node) -> u64 {
+    let (shape, elements) = (
+        |operand: usize| graph.shape(node.inputs[operand]),
+        |value: ValueId| graph.ty(value).elements() as u64,
+    );
+    match node.op {
+        Op::MatMul { transpose_a, .. } => {
+            2 * elements(node.outputs[0]) * shape(0)[usize::from(!transpose_a)] as u64
+        }
+        Op::Attention { .. } => 2 * elements(node.inputs[0]) * shape(3)[1] as u64,
+        Op::AttentionGrad { .. } => 4 * elements(node.inputs[0]) * shape(3)[1] as u64,
+        Op::CachedAttention { .. } => 2 * elements(node.inputs[0]) * shape(1)[0] as u64,
+        Op::HeadLoss | Op::HeadLossGrad => {
+            2 * elements(node.inputs[0]) * (shape(1)[0] * node.outputs.len()) as u64
+        }
+        _ => 0,
+    }
+}

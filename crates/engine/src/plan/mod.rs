@@ -1,0 +1,185 @@
+//! Plans a graph as Neural Engine programs and host work. Planning needs no weights and no device.
+
+mod axes;
+pub(crate) mod buffers;
+mod count;
+mod place;
+pub(crate) mod schedule;
+pub(crate) mod site;
+mod tiled;
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use anetrain_graph::{Graph, NodeId, Op, Schema};
+use anetrain_mil::Chip;
+
+use crate::kernel::{self, Spec};
+use crate::{Options, Result, Rung};
+use axes::Axes;
+use buffers::Buffers;
+pub use count::{Counts, ProgramInfo};
+use place::Item;
+use schedule::{Refusal, Schedule, Scheduler};
+use site::{Sink, Source, Step, WeightKey};
+
+/// What would run where, and what that takes.
+#[derive(Debug)]
+pub struct Plan {
+    pub(crate) cpu: anetrain_cpu::Program,
+    pub(crate) schedule: Schedule,
+    pub(crate) buffers: Buffers,
+    /// For each parameter, the last step that adds to its gradient.
+    pub(crate) gradient_done: Vec<Option<usize>>,
+    /// The work that the hardware rules kept off its rung.
+    pub(crate) refusals: Vec<Refusal>,
+    schema: Schema,
+    chip: Option<Chip>,
+    on_host: Vec<NodeId>,
+}
+
+impl Plan {
+    /// Plans a graph for a chip, or with `None` for the CPU alone.
+    pub fn new(graph: &Graph, schema: &Schema, chip: Option<Chip>, options: &Options) -> Result<Self> {
+        Ok(Self::avoiding(Arc::new(graph.clone()), schema, chip, options, BTreeSet::new()))
+    }
+
+    /// As [`Plan::new`], with the kernels and places named in `stepped_down` kept off their rungs.
+    pub(crate) fn avoiding(
+        graph: Arc<Graph>,
+        schema: &Schema,
+        chip: Option<Chip>,
+        options: &Options,
+        mut stepped_down: BTreeSet<String>,
+    ) -> Self {
+        let Some(chip) = chip else {
+            let cpu = anetrain_cpu::Program::new(graph.clone(), schema);
+            let schedule =
+                Schedule { steps: (0..cpu.tasks().len()).map(Step::Host).collect(), ..Schedule::default() };
+            return Self::assemble(
+                cpu,
+                schedule,
+                schema,
+                None,
+                (0..graph.nodes().len()).map(NodeId).collect(),
+            );
+        };
+        let mut unfit = BTreeSet::new();
+        let (items, axes) = loop {
+            let items = place::place(&graph, schema, options, &unfit, &stepped_down);
+            let regions = items.iter().filter(|item| matches!(item, Item::Region { .. }));
+            match Axes::new(&graph, &regions.flat_map(Item::nodes).copied().collect::<Vec<_>>()) {
+                Ok(axes) => break (items, axes),
+                Err(node) => unfit.insert(node),
+            };
+        };
+        let mut refusals = Vec::new();
+        loop {
+            let items = climb_down(&graph, &items, options.rung, &stepped_down);
+            match Scheduler::run(&graph, schema, chip, &axes, &items) {
+                Ok((schedule, tasks)) => {
+                    let on_host = items
+                        .iter()
+                        .filter_map(|item| if let Item::Host(node) = item { Some(*node) } else { None });
+                    let cpu = anetrain_cpu::Program::with_tasks(graph.clone(), schema, tasks);
+                    return Self {
+                        refusals,
+                        ..Self::assemble(cpu, schedule, schema, Some(chip), on_host.collect())
+                    };
+                }
+                Err(refusal) => {
+                    stepped_down.insert(refusal.key.clone());
+                    refusals.push(refusal);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn graph(&self) -> &Arc<Graph> {
+        self.cpu.graph()
+    }
+
+    /// The copies of parameters that the device needs.
+    pub(crate) fn weight_keys(&self) -> HashSet<&WeightKey> {
+        let inputs = self.schedule.sites.iter().flat_map(|site| &site.inputs);
+        inputs
+            .filter_map(|input| if let Source::Weight(key) = &input.source { Some(key) } else { None })
+            .collect()
+    }
+
+    /// Whether two runs gain by overlapping, and neither depends on the other.
+    pub(crate) fn can_pair(&self) -> bool {
+        !self.schedule.sites.is_empty() && self.graph().nodes().iter().all(|node| node.op != Op::Store)
+    }
+
+    fn assemble(
+        cpu: anetrain_cpu::Program,
+        schedule: Schedule,
+        schema: &Schema,
+        chip: Option<Chip>,
+        on_host: Vec<NodeId>,
+    ) -> Self {
+        let mut gradient_done = vec![None; schema.iter().len()];
+        for (index, step) in schedule.steps.iter().enumerate() {
+            match *step {
+                Step::Host(task) => cpu
+                    .completed_gradients(task)
+                    .iter()
+                    .for_each(|param| gradient_done[param.0] = Some(index)),
+                Step::Accumulate(site) => {
+                    for output in &schedule.sites[site].outputs {
+                        if let Sink::Gradient { param, .. } = output.sink {
+                            gradient_done[param.0] = Some(index);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        let buffers = Buffers::new(&schedule);
+        Self {
+            cpu,
+            schedule,
+            buffers,
+            gradient_done,
+            refusals: Vec::new(),
+            schema: schema.clone(),
+            chip,
+            on_host,
+        }
+    }
+}
+
+/// Moves each item down the ladder as far as it must go.
+fn climb_down(graph: &Graph, items: &[Item], top: Rung, stepped_down: &BTreeSet<String>) -> Vec<Item> {
+    let consumers = graph.consumers();
+    let barred = |spec: &Spec| stepped_down.contains(&spec.identity());
+    let from_block = |item: &Item| match item {
+        Item::Region { nodes, label } => {
+            let (small, ..) = kernel::extract(graph, nodes, &schedule::results_of(graph, &consumers, nodes));
+            let spec = Spec { graph: small.into(), roles: Vec::new(), layouts: Vec::new() };
+            let stays = top == Rung::Block && !stepped_down.contains(label) && !barred(&spec);
+            if stays { vec![item.clone()] } else { place::split(graph, nodes, label) }
+        }
+        _ => vec![item.clone()],
+    };
+    let from_matmul = |item: Item| match &item {
+        &Item::Product { node, ref label }
+            if stepped_down.contains(label) || barred(&tiled::product_tiles(graph, graph.node(node)).1) =>
+        {
+            Item::Host(node)
+        }
+        &Item::Head { node, ref label } => {
+            let is_param =
+                |operand: usize| matches!(graph.op_of(graph.node(node).inputs[operand]), Op::Param(_));
+            let is_classifier =
+                !is_param(0) && is_param(1) && graph.node(node).inputs.get(3).is_none_or(|_| !is_param(3));
+            let stays = is_classifier
+                && !stepped_down.contains(label)
+                && !tiled::head_tiles(graph, graph.node(node)).1.iter().any(barred);
+            if stays { item } else { Item::Host(node) }
+        }
+        _ => item,
+    };
+    items.iter().flat_map(from_block).map(from_matmul).collect()
+}

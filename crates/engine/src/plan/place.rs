@@ -1,0 +1,220 @@
+//! Decides which nodes run on the Neural Engine, and groups them into the regions that become programs.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anetrain_graph::{Graph, Node, NodeId, Op, Schema, Unary, ValueId};
+
+use crate::{Options, Place};
+
+/// Compile time grows faster than a program's size (R43); a transformer block has well under this many nodes.
+const MAX_REGION_NODES: usize = 128;
+
+/// One piece of work. Items run in order.
+#[derive(Clone, Debug)]
+pub(super) enum Item {
+    Host(NodeId),
+    /// Nodes that form one program on the `block` rung.
+    Region {
+        nodes: Vec<NodeId>,
+        label: String,
+    },
+    /// One matrix product, tiled, on the `matmul` rung.
+    Product {
+        node: NodeId,
+        label: String,
+    },
+    /// A classifier's products, tiled, around a loss on the host.
+    Head {
+        node: NodeId,
+        label: String,
+    },
+}
+
+impl Item {
+    pub fn nodes(&self) -> &[NodeId] {
+        match self {
+            Self::Region { nodes, .. } => nodes,
+            Self::Host(node) | Self::Product { node, .. } | Self::Head { node, .. } => {
+                std::slice::from_ref(node)
+            }
+        }
+    }
+}
+
+/// The name under which a norm that must stay on the host is remembered.
+pub(super) fn norm_label(graph: &Graph, schema: &Schema, node: &Node) -> Option<String> {
+    let whole_rows = graph.shape(node.inputs[0]).last() == graph.shape(node.inputs[1]).last();
+    graph
+        .param_of(node.inputs[1])
+        .filter(|_| whole_rows)
+        .map(|gain| format!("the norm {}", schema.info(gain).name))
+}
+
+/// Places every node that computes something. Nodes in `unfit` stay on the host, as do norms named in
+/// `stepped_down`.
+pub(super) fn place(
+    graph: &Graph,
+    schema: &Schema,
+    options: &Options,
+    unfit: &BTreeSet<NodeId>,
+    stepped_down: &BTreeSet<String>,
+) -> Vec<Item> {
+    let consumers = graph.consumers();
+    let only_read_by =
+        |value: ValueId, test: fn(&Op) -> bool| consumers[value.0].iter().all(|&n| test(&graph.node(n).op));
+    let mut on_ane = vec![false; graph.nodes().len()];
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let made_there = |value: &ValueId| on_ane[graph.producer(*value).0];
+        // A cheap op joins a program when its operands are there already. One that reads the host's values,
+        // as the residual stream's sums and norms do, stays in fp32.
+        let moving =
+            || node.inputs.iter().filter(|&&v| !matches!(graph.op_of(v), Op::Param(_) | Op::RopeTable(_)));
+        let follows = moving().next().is_some() && moving().all(made_there);
+        let invited = || {
+            options.norms == Place::Ane
+                && norm_label(graph, schema, node).is_some_and(|label| !stepped_down.contains(&label))
+        };
+        let wanted = match node.op {
+            Op::MatMul { .. } => {
+                options.weight_grads == Place::Ane
+                    || !only_read_by(node.outputs[0], |op| matches!(op, Op::Accumulate(_)))
+            }
+            Op::Attention { .. }
+            | Op::AttentionGrad { .. }
+            | Op::CachedAttention { .. }
+            | Op::Unary(Unary::RoundInt8) => true,
+            Op::RmsNorm { .. } => follows || invited(),
+            Op::RmsNormGrad { .. } | Op::RmsNormGainGrad { .. } => {
+                follows || (made_there(&node.inputs[2]) && invited())
+            }
+            Op::Binary(_) => {
+                follows || only_read_by(node.outputs[0], |op| *op == Op::Unary(Unary::RoundInt8))
+            }
+            _ => follows,
+        };
+        on_ane[index] = wanted && can_lower(graph, node) && !unfit.contains(&NodeId(index));
+    }
+    let mut items = group(graph, &on_ane);
+    label(graph, schema, &mut items);
+    items
+}
+
+/// Whether a program can hold the node. Exact functions such as `exp` and `log` are left to the host (R35).
+fn can_lower(graph: &Graph, node: &Node) -> bool {
+    let shape = |operand: usize| graph.shape(node.inputs[operand]);
+    let result = node.outputs.first().map_or(&[][..], |&v| graph.shape(v));
+    match node.op {
+        Op::Unary(Unary::Scale(c) | Unary::Shift(c)) => result.len() == 2 && (1e-3..=1e3).contains(&c.abs()),
+        Op::Unary(Unary::Sigmoid | Unary::Tanh | Unary::Relu | Unary::RoundInt8)
+        | Op::SwiGlu
+        | Op::SwiGluGrad => result.len() == 2,
+        Op::Binary(_) => result.len() == 2 && (0..2).all(|i| shape(i) == result || shape(i) == &result[1..]),
+        Op::SumTo => shape(0).len() == 2 && result == &shape(0)[1..],
+        Op::MatMul { .. }
+        | Op::Transpose
+        | Op::RmsNorm { .. }
+        | Op::RmsNormGrad { .. }
+        | Op::RmsNormGainGrad { .. }
+        | Op::Rope { .. }
+        | Op::Attention { .. }
+        | Op::AttentionGrad { .. }
+        | Op::CachedAttention { .. } => true,
+        _ => false,
+    }
+}
+
+pub(super) fn is_product(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::MatMul { .. } | Op::Attention { .. } | Op::AttentionGrad { .. } | Op::CachedAttention { .. }
+    )
+}
+
+/// Grows a region until one of its nodes would need host work that itself waits for the region.
+fn group(graph: &Graph, on_ane: &[bool]) -> Vec<Item> {
+    let mut items = Vec::new();
+    let (mut region, mut waiting): (Vec<NodeId>, Vec<Item>) = Default::default();
+    // For values that depend on the open region: whether the dependence passes through the host.
+    let mut behind: HashMap<ValueId, bool> = HashMap::new();
+    let close = |items: &mut Vec<Item>, nodes: Vec<NodeId>, waiting: &mut Vec<Item>| {
+        // A program without a matrix product may be refused (R42), and would not repay its dispatch.
+        if nodes.iter().any(|&n| is_product(&graph.node(n).op)) {
+            items.push(Item::Region { nodes, label: String::new() });
+        } else {
+            items.extend(nodes.into_iter().map(Item::Host));
+        }
+        items.append(waiting);
+    };
+    for (index, node) in graph.nodes().iter().enumerate().filter(|(_, node)| !node.inputs.is_empty()) {
+        let id = NodeId(index);
+        if on_ane[index] {
+            if region.len() == MAX_REGION_NODES || node.inputs.iter().any(|v| behind.get(v) == Some(&true)) {
+                close(&mut items, std::mem::take(&mut region), &mut waiting);
+                behind.clear();
+            }
+            region.push(id);
+            behind.extend(node.outputs.iter().map(|&v| (v, false)));
+            continue;
+        }
+        let item = match node.op {
+            Op::HeadLoss | Op::HeadLossGrad => Item::Head { node: id, label: String::new() },
+            _ => Item::Host(id),
+        };
+        if node.op == Op::Store || node.inputs.iter().any(|v| behind.contains_key(v)) {
+            waiting.push(item);
+            let written = if node.op == Op::Store { &node.inputs[..1] } else { &node.outputs };
+            behind.extend(written.iter().map(|&v| (v, true)));
+        } else {
+            items.push(item);
+        }
+    }
+    close(&mut items, region, &mut waiting);
+    items
+}
+
+/// Names each item after its largest parameter, as in `model.layers.3.mlp backward`. Names do not depend on
+/// the batch's shape, so what is learnt under one serves every graph of a model.
+fn label(graph: &Graph, schema: &Schema, items: &mut [Item]) {
+    let forward = forward_nodes(graph);
+    let mut seen: HashMap<String, usize> = HashMap::new();
+    for item in items {
+        let params =
+            item.nodes().iter().flat_map(|&n| &graph.node(n).inputs).filter_map(|&v| graph.param_of(v));
+        let largest = params.map(|id| schema.info(id)).max_by_key(|info| info.elements());
+        let parts: Vec<&str> = largest.map_or("block", |info| &info.name).split('.').collect();
+        let module = parts[..parts.len().saturating_sub(2).max(1)].join(".");
+        let pass = if item.nodes().iter().any(|n| forward[n.0]) { "forward" } else { "backward" };
+        let (name, label) = match item {
+            Item::Region { label, .. } => (format!("{module} {pass}"), label),
+            Item::Head { label, .. } => ("head".to_owned(), label),
+            Item::Host(_) | Item::Product { .. } => continue,
+        };
+        let count = seen.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+        *label = if *count == 1 { name } else { format!("{name} {count}") };
+    }
+}
+
+/// Whether each node serves an output or a cache, and not only gradients.
+pub(super) fn forward_nodes(graph: &Graph) -> Vec<bool> {
+    let mut forward: Vec<bool> = graph.nodes().iter().map(|node| node.op == Op::Store).collect();
+    graph.outputs().iter().for_each(|&(_, value)| forward[graph.producer(value).0] = true);
+    for (index, node) in graph.nodes().iter().enumerate().rev() {
+        if forward[index] {
+            node.inputs.iter().for_each(|&v| forward[graph.producer(v).0] = true);
+        }
+    }
+    forward
+}
+
+/// A region one rung down: its matrix products stay on the device, one by one.
+pub(super) fn split(graph: &Graph, nodes: &[NodeId], region: &str) -> Vec<Item> {
+    let mut products = 0;
+    let item = |&node: &NodeId| match graph.node(node).op {
+        Op::MatMul { .. } => {
+            products += 1;
+            Item::Product { node, label: format!("{region}, product {products}") }
+        }
+        _ => Item::Host(node),
+    };
+    nodes.iter().map(item).collect()
+}

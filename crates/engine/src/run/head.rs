@@ -1,0 +1,80 @@
+//! The host's part of a classifier: finding the rows that count, and the loss between its products.
+
+use anetrain_ane::WriteGuard;
+use anetrain_cpu::{cross_entropy, from_f16, to_f16};
+use half::f16;
+use rayon::prelude::*;
+
+use super::lane::Lane;
+use super::{Halt, State};
+use crate::plan::site::{Chunk, Head};
+use crate::range::{ceil_log2, power_of_two};
+
+/// The level of a logit's largest gradient. A weight gradient sums over rows, and needs the headroom.
+const TRAINED_LEVEL: i32 = 10;
+const FROZEN_LEVEL: i32 = 12;
+/// A row of gradients sums to at most 2 in magnitude, so this level, less the weight's, cannot overflow (R25).
+const SAFE_LEVEL: i32 = 13;
+
+impl Lane<'_> {
+    pub(super) fn find_targets(&mut self, head: &Head) {
+        let targets = self.plan.cpu.indices(self.arena, head.targets);
+        self.targets = (0..targets.len()).filter(|&row| targets[row] >= 0).collect();
+        head.sums.iter().for_each(|&sum| self.plan.cpu.write(self.arena, sum).fill(0.0));
+    }
+
+    /// Adds a chunk's loss, and leaves the logits' gradient where they were.
+    pub(super) fn loss(&mut self, head: &Head, chunk: &Chunk, state: &mut State) -> Result<(), Halt> {
+        let (cpu, count) = (&self.plan.cpu, self.targets.len());
+        if count <= chunk.rows.start {
+            return Ok(());
+        }
+        let dloss = head.dloss.map(|dloss| cpu.read(self.arena, dloss)[0]);
+        if dloss.is_some_and(|dloss| !dloss.is_finite()) {
+            return Err(Halt::NotFinite);
+        }
+        let weight_level =
+            ceil_log2(head.weights.iter().map(|key| state.weights.stored_peak(key)).fold(0.0, f32::max));
+        let level =
+            (SAFE_LEVEL - weight_level).min(if head.trains_weight { TRAINED_LEVEL } else { FROZEN_LEVEL });
+        self.knobs[chunk.knob] = level - ceil_log2(dloss.unwrap_or(1.0).abs());
+        let gradient_scale = dloss.map(|dloss| dloss * power_of_two(self.knobs[chunk.knob]));
+
+        let outputs: Vec<_> =
+            chunk.sites.iter().map(|&site| &self.plan.schedule.sites[site].outputs[0]).collect();
+        let scales: Vec<f32> =
+            outputs.iter().map(|output| power_of_two(-output.exponent.value(&self.knobs))).collect();
+        let mut tiles: Vec<WriteGuard> =
+            outputs.iter().map(|output| self.surface(output.slot).write()).collect::<Result<_, _>>()?;
+        let targets = &self.targets[chunk.rows.start..chunk.rows.end.min(count)];
+        // Each row's piece of every tile.
+        let mut rows: Vec<Vec<&mut [f16]>> = targets.iter().map(|_| Vec::new()).collect();
+        for (tile, key) in tiles.iter_mut().zip(&head.weights) {
+            rows.iter_mut()
+                .zip(tile.halves_mut().chunks_mut(head.tile))
+                .for_each(|(row, piece)| row.push(&mut piece[..key.window.rows.len()]));
+        }
+        let (classes, labels) =
+            (head.weights.last().map_or(0, |key| key.window.rows.end), cpu.indices(self.arena, head.targets));
+        let row_loss = |logits: &mut Vec<f32>, (mut pieces, &row): (Vec<&mut [f16]>, &usize)| {
+            logits
+                .chunks_mut(head.tile)
+                .zip(&pieces)
+                .zip(&scales)
+                .for_each(|((logits, piece), &scale)| from_f16(piece, scale, logits));
+            let loss = cross_entropy(logits, labels[row] as usize, gradient_scale);
+            if gradient_scale.is_some() {
+                logits
+                    .chunks(head.tile)
+                    .zip(&mut pieces)
+                    .for_each(|(gradient, piece)| to_f16(gradient, 1.0, piece));
+            }
+            f64::from(loss)
+        };
+        let losses: Vec<f64> =
+            rows.into_par_iter().zip(targets).map_init(|| vec![0.0; classes], row_loss).collect();
+        state.counters.host_bytes += head.loss_bytes(targets.len());
+        cpu.write(self.arena, head.sums[0])[0] += losses.iter().sum::<f64>() as f32;
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! One micro-batch on its way through a plan. Two lanes take turns, so that the host's work on one hides
+//! behind the device's work on the other.
+
+use std::time::Instant;
+
+use anetrain_ane::Surface;
+use anetrain_cpu::Arena;
+use anetrain_graph::{Feed, Op};
+
+use super::dispatch::Flight;
+use super::trace::HOST;
+use super::{Accelerator, Halt, State};
+use crate::Plan;
+use crate::plan::buffers::surface_bytes;
+use crate::plan::site::{SlotId, Step};
+
+pub(crate) struct Lane<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) arena: &'a mut Arena,
+    /// Which of the two lanes this is, and whether the other is running.
+    pub(super) index: usize,
+    pub(super) paired: bool,
+    surfaces: Vec<Surface>,
+    /// The value of each of the schedule's variables.
+    pub(super) knobs: Vec<i32>,
+    /// The rows of the current head that have a target.
+    pub(super) targets: Vec<usize>,
+    flight: Option<Flight>,
+    next: usize,
+}
+
+impl<'a> Lane<'a> {
+    pub fn begin(
+        plan: &'a Plan,
+        arena: &'a mut Arena,
+        feed: &Feed<'_>,
+        (index, paired): (usize, bool),
+        state: &State,
+        accelerator: Option<&mut Accelerator>,
+    ) -> Result<Self, Halt> {
+        plan.cpu.begin(arena, feed)?;
+        let mut surfaces = Vec::new();
+        if let Some(Accelerator { device, pools, .. }) = accelerator {
+            let pool = &mut pools[index];
+            for (place, &bytes) in plan.buffers.sizes.iter().enumerate() {
+                match pool.get_mut(place) {
+                    Some(surface) if surface.bytes() >= bytes => {}
+                    Some(surface) => *surface = device.surface(surface_bytes(bytes))?,
+                    None => pool.push(device.surface(surface_bytes(bytes))?),
+                }
+            }
+            surfaces.clone_from(pool);
+        }
+        let mut knobs = vec![0; plan.schedule.variables];
+        for &(param, variable, _) in &plan.schedule.weights {
+            knobs[variable] =
+                state.scales.weights.get(&state.params.schema().info(param).name).copied().unwrap_or(0);
+        }
+        Ok(Self { plan, arena, index, paired, surfaces, knobs, targets: Vec::new(), flight: None, next: 0 })
+    }
+
+    /// The number of steps that are done.
+    pub fn progress(&self) -> usize {
+        self.next
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.next == self.plan.schedule.steps.len()
+    }
+
+    pub(super) fn surface(&self, slot: SlotId) -> &Surface {
+        &self.surfaces[self.plan.buffers.of(slot)]
+    }
+
+    /// Takes steps until it would have to wait for the device, or step `pause` is done.
+    pub fn advance(
+        &mut self,
+        state: &mut State,
+        mut accelerator: Option<&mut Accelerator>,
+        pause: Option<usize>,
+    ) -> Result<(), Halt> {
+        let (steps, first) = (&self.plan.schedule.steps, self.next);
+        let end = pause.filter(|&pause| pause >= first).map_or(steps.len(), |pause| pause + 1);
+        while self.next < end {
+            let step = steps[self.next];
+            if matches!(step, Step::Finish(_)) && self.next > first {
+                break;
+            }
+            match accelerator.as_deref_mut() {
+                Some(accelerator) if !matches!(step, Step::Host(_)) => {
+                    self.device_step(step, state, accelerator)?;
+                    self.next += 1;
+                }
+                // The CPU's kernels fork far faster from inside the pool. Waiting for the device stays outside.
+                _ => rayon::scope(|_| self.host_steps(state, end))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn host_steps(&mut self, state: &mut State, end: usize) -> anetrain_ane::Result<()> {
+        let (cpu, steps) = (&self.plan.cpu, &self.plan.schedule.steps[..end]);
+        while let Some(&Step::Host(task)) = steps.get(self.next) {
+            self.next += 1;
+            let anetrain_cpu::Task::Node(node) = cpu.tasks()[task] else { continue };
+            let (node, start) = (cpu.graph().node(node), Instant::now());
+            cpu.run_task(task, self.arena, &mut state.params, &mut state.gradients);
+            if let (Op::Store, Some(cache)) =
+                (&node.op, node.inputs.first().and_then(|&value| cpu.graph().param_of(value)))
+            {
+                state.weights.refresh_rows(
+                    cache,
+                    state.params.data(cache),
+                    cpu.indices(self.arena, node.inputs[2]),
+                )?;
+            }
+            if !node.inputs.is_empty() {
+                state.trace.span(HOST, start, || {
+                    format!("{:?}", node.op).chars().take_while(char::is_ascii_alphanumeric).collect()
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn device_step(
+        &mut self,
+        step: Step,
+        state: &mut State,
+        accelerator: &mut Accelerator,
+    ) -> Result<(), Halt> {
+        let (schedule, start) = (&self.plan.schedule, Instant::now());
+        let skipped =
+            |site: usize| schedule.sites[site].needs_targets.is_some_and(|rows| self.targets.len() <= rows);
+        match step {
+            Step::Submit(site) | Step::Finish(site) | Step::Accumulate(site) if skipped(site) => {}
+            Step::Submit(site) => self.flight = Some(self.submit(site, state, accelerator)?),
+            Step::Finish(site) => {
+                let flight = self.flight.take().expect("a site is submitted before it finishes");
+                self.finish(site, flight, state, accelerator)?;
+            }
+            Step::Accumulate(site) => {
+                self.accumulate(site, state)?;
+                state.trace.span(HOST, start, || format!("sum gradients: {}", schedule.sites[site].label));
+            }
+            Step::FindTargets(head) => self.find_targets(&schedule.heads[head]),
+            Step::Loss { head, chunk } => {
+                self.loss(&schedule.heads[head], &schedule.heads[head].chunks[chunk], state)?;
+                state.trace.span(HOST, start, || "loss".to_owned());
+            }
+            Step::Host(_) => unreachable!("the host's steps need no device"),
+        }
+        Ok(())
+    }
+}

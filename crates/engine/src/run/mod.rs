@@ -1,0 +1,96 @@
+//! Follows a plan: converts and dispatches, keeps ranges, and checks what the device gives.
+
+pub(crate) mod audit;
+mod dispatch;
+mod head;
+pub(crate) mod lane;
+mod pack;
+mod programs;
+pub(crate) mod self_check;
+pub(crate) mod trace;
+mod weights;
+
+use std::time::Duration;
+
+use anetrain_ane::{Device, Surface};
+use anetrain_cpu::Gradients;
+use anetrain_graph::Params;
+
+use crate::plan::schedule::Refusal;
+use crate::{Error, Notice, Scales};
+use audit::Audits;
+use programs::Programs;
+use trace::Trace;
+use weights::Weights;
+
+/// Redoing a dispatch moves an overflow by up to 2⁸ each time, so this many tries cover f32's useful range.
+const MAX_TRIES: usize = 12;
+
+/// What an engine has done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Programs dispatched for runs, redone ones included and self-checks aside.
+    pub dispatches: u64,
+    /// Bytes of surfaces that the host wrote or read for runs and updates.
+    pub host_bytes: u64,
+    /// Dispatches that were done again at another scale.
+    pub redone: u64,
+    /// Time for which the host could only wait for the device.
+    pub device_wait: Duration,
+    /// The rest of the time spent in runs and updates.
+    pub host_busy: Duration,
+    /// The part of that which went to auditing the device's results.
+    pub audit: Duration,
+}
+
+/// All that the lanes of a run share.
+pub(crate) struct State {
+    pub params: Params,
+    pub gradients: Gradients,
+    pub scales: Scales,
+    pub notices: Vec<Notice>,
+    pub counters: Counters,
+    pub trace: Trace,
+    pub weights: Weights,
+    pub audits: Audits,
+}
+
+/// A device, with what is loaded on it.
+pub(crate) struct Accelerator {
+    pub device: Device,
+    pub programs: Programs,
+    /// The surfaces of each lane, largest first. All plans take turns in them.
+    pub pools: [Vec<Surface>; 2],
+}
+
+impl Accelerator {
+    pub fn new(device: Device) -> Self {
+        Self { programs: Programs::new(device.clone()), device, pools: Default::default() }
+    }
+}
+
+/// Why a run cannot go on as it is.
+pub(crate) enum Halt {
+    Failed(Error),
+    /// Some work must leave its rung.
+    StepDown(Refusal),
+    /// Weights were rescaled, under the feet of another lane.
+    Reweighed,
+    /// A weight or an activation on the host is infinite or NaN, which the device would hide.
+    NotFinite,
+}
+
+impl<E: Into<Error>> From<E> for Halt {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+/// Sorts a program's failure into those that a step down mends and those that nothing does.
+fn blame(error: anetrain_ane::Error, refusal: impl FnOnce(String) -> Refusal) -> Halt {
+    match error {
+        anetrain_ane::Error::Surface(_) | anetrain_ane::Error::Usage(_) => error.into(),
+        _ => Halt::StepDown(refusal(error.to_string())),
+    }
+}

@@ -1,0 +1,164 @@
+//! Converts between the host's matrices and padded fp16 surfaces.
+
+use std::ops::Range;
+
+use anetrain_cpu::{add_from_f16, from_f16, peak, peak_f16, to_f16};
+use anetrain_graph::Data;
+use half::f16;
+use rayon::prelude::*;
+
+use crate::layout::{Layout, Window};
+
+/// The fewest elements that are worth another thread.
+pub(super) const SHARE: usize = 1 << 15;
+
+/// A matrix's elements.
+#[derive(Clone, Copy)]
+pub(super) enum Values<'a> {
+    Real(&'a [f32]),
+    Stored(&'a Data),
+}
+
+impl<'a> Values<'a> {
+    fn get<'s>(self, range: Range<usize>, scratch: &'s mut Vec<f32>) -> &'s [f32]
+    where
+        'a: 's,
+    {
+        match self {
+            Self::Real(values) => &values[range],
+            Self::Stored(Data::F32(values)) => &values[range],
+            Self::Stored(data) => {
+                scratch.resize(range.len(), 0.0);
+                data.read(range.start, scratch);
+                scratch
+            }
+        }
+    }
+}
+
+/// Part of a matrix, and how it lies in a surface.
+#[derive(Clone, Copy)]
+pub(super) struct Part<'a> {
+    layout: Layout,
+    window: &'a Window,
+    /// The matrix rows that it holds, unless they are the window's.
+    chosen: Option<&'a [usize]>,
+}
+
+impl<'a> Part<'a> {
+    pub fn new(layout: Layout, window: &'a Window) -> Self {
+        Self { layout, window, chosen: None }
+    }
+
+    /// As [`Part::new`], for a window that may count only the rows in `targets`.
+    pub fn among(layout: Layout, window: &'a Window, targets: &'a [usize]) -> Self {
+        let within = |row: usize| row.min(targets.len());
+        Self {
+            layout,
+            window,
+            chosen: window.targets_only.then(|| &targets[within(window.rows.start)..within(window.rows.end)]),
+        }
+    }
+
+    /// The elements of the matrix that the part's row `index` holds.
+    fn span(&self, index: usize) -> Option<Range<usize>> {
+        let Window { rows, cols, width, .. } = self.window;
+        let row = self.chosen.map_or(rows.clone().nth(index), |chosen| chosen.get(index).copied())?;
+        Some(row * width + cols.start..row * width + cols.end)
+    }
+
+    fn rows_per_share(&self) -> usize {
+        SHARE.div_ceil(self.layout.cols.physical())
+    }
+
+    fn elements(&self) -> usize {
+        self.layout.rows.physical() * self.layout.cols.physical()
+    }
+
+    /// The largest magnitude in each row.
+    pub fn row_peaks(&self, values: &'a [f32]) -> impl ParallelIterator<Item = f32> {
+        let rows = (0..self.window.rows.len()).into_par_iter().with_min_len(self.rows_per_share());
+        rows.filter_map(move |index| Some(peak(&values[self.span(index)?])))
+    }
+
+    /// Writes `values · scale` and zeros for padding. Returns the largest true magnitude.
+    pub fn pack(&self, values: Values<'_>, scale: f32, surface: &mut [f16]) -> f32 {
+        if self.layout.transposed {
+            let mut upright = vec![f16::ZERO; self.elements()];
+            let peak = self.upright().pack(values, scale, &mut upright);
+            transpose(&upright, self.layout.cols.physical(), surface);
+            return peak;
+        }
+        let rows = surface[..self.elements()]
+            .par_chunks_mut(self.layout.cols.physical())
+            .with_min_len(self.rows_per_share());
+        let row = |scratch: &mut Vec<f32>, (row, out): (usize, &mut [f16])| {
+            let span = self.layout.rows.source(row).and_then(|index| self.span(index));
+            self.pack_row(values.get(span.unwrap_or_default(), scratch), scale, out)
+        };
+        rows.enumerate().map_init(Vec::new, row).reduce(|| 0.0, f32::max)
+    }
+
+    /// Writes one row, and returns its largest true magnitude.
+    pub fn pack_row(&self, row: &[f32], scale: f32, out: &mut [f16]) -> f32 {
+        let cols = self.layout.cols.merged();
+        for (run, at) in cols.runs(row.len()) {
+            let (used, padding) = out[at..][..cols.stride].split_at_mut(run.len());
+            to_f16(&row[run], scale, used);
+            padding.fill(f16::ZERO);
+        }
+        peak(row)
+    }
+
+    /// Writes whole numbers as bytes into a surface that holds zeros.
+    pub fn pack_int8(&self, values: Values<'_>, surface: &mut [u8]) {
+        let (Layout { rows, cols, .. }, mut scratch) = (self.layout, Vec::new());
+        for (index, span) in (0..).map_while(|index| Some((index, self.span(index)?))) {
+            let (row, out) =
+                (values.get(span, &mut scratch), &mut surface[rows.place(index) * cols.physical()..]);
+            for (run, at) in cols.runs(row.len()) {
+                out[at..].iter_mut().zip(&row[run]).for_each(|(out, &value)| *out = value as i8 as u8);
+            }
+        }
+    }
+
+    /// Sets the part of `matrix` to `surface · scale`, or adds that.
+    pub fn unpack(&self, surface: &[f16], scale: f32, matrix: &mut [f32], add: bool) {
+        if self.layout.transposed {
+            let mut upright = vec![f16::ZERO; self.elements()];
+            transpose(&surface[..self.elements()], self.layout.rows.physical(), &mut upright);
+            return self.upright().unpack(&upright, scale, matrix, add);
+        }
+        let (Layout { rows, cols, .. }, window) = (self.layout, self.window);
+        let convert = if add { add_from_f16 } else { from_f16 };
+        matrix.par_chunks_mut(window.width).with_min_len(self.rows_per_share()).enumerate().for_each(
+            |(row, out)| {
+                let index = match self.chosen {
+                    Some(chosen) => chosen.binary_search(&row).ok(),
+                    None => window.rows.contains(&row).then(|| row - window.rows.start),
+                };
+                let Some(index) = index else { return };
+                let (stored, out) =
+                    (&surface[rows.place(index) * cols.physical()..], &mut out[window.cols.clone()]);
+                cols.runs(out.len())
+                    .for_each(|(run, at)| convert(&stored[at..][..run.len()], scale, &mut out[run]));
+            },
+        );
+    }
+
+    fn upright(&self) -> Self {
+        Self { layout: Layout { transposed: false, ..self.layout }, ..*self }
+    }
+}
+
+/// The largest magnitude in a surface.
+pub(super) fn stored_peak(stored: &[f16]) -> f32 {
+    stored.par_chunks(4 * SHARE).map(peak_f16).reduce(|| 0.0, f32::max)
+}
+
+fn transpose(from: &[f16], width: usize, to: &mut [f16]) {
+    let height = from.len() / width;
+    for (column, out) in to[..from.len()].chunks_mut(height).enumerate() {
+        out.iter_mut().zip(from[column..].iter().step_by(width)).for_each(|(out, value)| *out = *value);
+    }
+}

@@ -1,0 +1,215 @@
+//! A program's first contact with the device: it runs at its real size on made-up data, beside the CPU.
+
+use anetrain_ane::Cache;
+use anetrain_cpu::peak;
+use anetrain_graph::{Binary, Graph, Kind, Op, Unary, ValueId};
+use rayon::prelude::*;
+
+use super::audit::{self, Operand};
+use super::dispatch::watch;
+use super::pack::{Part, Values};
+use super::programs::Bound;
+use super::{Accelerator, Halt, MAX_TRIES, blame};
+use crate::Notice;
+use crate::kernel::{Content, Kernel, Role};
+use crate::layout::{Window, matrix};
+use crate::plan::buffers::surface_bytes;
+use crate::plan::schedule::Refusal;
+use crate::range::control::{Verdict, Watch, review};
+use crate::range::form::{Form, Solver};
+use crate::range::power_of_two;
+
+/// The relative error that passes. A block is reported within 0.6 % on hardware, and faults are far outside.
+const TOLERANCE: f64 = 0.03;
+/// The typical magnitude of a quantised number.
+const INT8_SIZE: f32 = 32.0;
+/// Part of a verdict's key, to be raised when the check becomes stricter.
+const VERSION: &str = "self-check 1";
+const PASSED: &[u8] = b"passed";
+
+/// Loads a kernel and checks it, unless `cache` holds this device's verdict on it.
+pub(crate) fn check(
+    kernel: &Kernel,
+    accelerator: &mut Accelerator,
+    cache: Option<&Cache>,
+    notices: &mut Vec<Notice>,
+) -> Result<(), Halt> {
+    let refuse = |reason| Refusal::of_kernel(kernel, reason);
+    accelerator.programs.load(kernel).map_err(|error| blame(error, refuse))?;
+    let key =
+        Cache::digest(&[VERSION, &accelerator.device.info().identity, &kernel.digest].map(str::as_bytes));
+    let fault = match cache.and_then(|cache| cache.get(&key)) {
+        Some(verdict) => (verdict != PASSED)
+            .then(|| format!("{} (a remembered verdict)", String::from_utf8_lossy(&verdict))),
+        None => {
+            let fault = try_out(kernel, accelerator, notices)?;
+            if let Some(Err(error)) =
+                cache.map(|cache| cache.put(&key, fault.as_ref().map_or(PASSED, |fault| fault.as_bytes())))
+            {
+                notices.push(Notice::Other(format!(
+                    "cannot remember the self-check of `{}`: {error}",
+                    kernel.name
+                )));
+            }
+            fault
+        }
+    };
+    fault.map_or(Ok(()), |fault| Err(Halt::StepDown(refuse(format!("the self-check found that {fault}")))))
+}
+
+fn try_out(
+    kernel: &Kernel,
+    accelerator: &mut Accelerator,
+    notices: &mut Vec<Notice>,
+) -> Result<Option<String>, Halt> {
+    let operands: Vec<Operand> =
+        (0..kernel.spec.roles.len()).map(|operand| made_up(kernel, operand)).collect();
+    let is_weight = |content: &Content| matches!(content, &Content::Operand(operand) if kernel.spec.roles[operand] != Role::Activation);
+    let mut solver = Solver::default();
+    for variable in 0..kernel.variables {
+        solver.fresh(kernel.inputs.iter().any(|port| port.variable == variable && is_weight(&port.content)));
+    }
+    if kernel.equations.iter().any(|equation| solver.require_zero(equation).is_err()) {
+        return Ok(Some("its tensors cannot be brought to common scales".to_owned()));
+    }
+    let inputs: Vec<Form> =
+        kernel.inputs.iter().map(|port| solver.resolve(&Form::variable(port.variable))).collect();
+    let outputs: Vec<Form> = kernel.outputs.iter().map(|port| solver.resolve(&port.exponent)).collect();
+    let free = |weights: bool| -> Vec<usize> {
+        let ports =
+            kernel.inputs.iter().zip(&inputs).filter(|(port, form)| **form == Form::variable(port.variable));
+        ports
+            .filter(|(port, _)| {
+                matches!(port.content, Content::Operand(_)) && is_weight(&port.content) == weights
+            })
+            .map(|(port, _)| port.variable)
+            .collect()
+    };
+
+    let surface = |bytes| accelerator.device.surface(surface_bytes(bytes));
+    let bound = Bound {
+        inputs: kernel.inputs.iter().map(|port| surface(port.bytes)).collect::<Result<_, _>>()?,
+        outputs: kernel.outputs.iter().map(|port| surface(port.bytes())).collect::<Result<_, _>>()?,
+    };
+    let mut knobs = vec![0; kernel.variables];
+    for _ in 0..MAX_TRIES {
+        let mut watches = Vec::new();
+        for ((port, exponent), surface) in kernel.inputs.iter().zip(&inputs).zip(&bound.inputs) {
+            let (scale, mut surface) = (power_of_two(exponent.value(&knobs)), surface.write()?);
+            match port.content {
+                Content::Table(ref table, source) => {
+                    table.fill(source.map(|operand| operands[operand].input()), scale, surface.halves_mut())
+                }
+                Content::Operand(operand) => {
+                    let Operand::Real(values) = &operands[operand] else {
+                        unreachable!("indices have no port")
+                    };
+                    let window = Window::whole(kernel.spec.graph.shape(ValueId(operand)));
+                    let part = Part::new(kernel.spec.layouts[operand], &window);
+                    if kernel.spec.roles[operand] == Role::Int8Weight {
+                        part.pack_int8(Values::Real(values), &mut surface);
+                    } else {
+                        part.pack(Values::Real(values), scale, surface.halves_mut());
+                        watches.extend(Watch::of_input(
+                            exponent,
+                            peak(values),
+                            is_weight(&port.content),
+                            &knobs,
+                        ));
+                    }
+                }
+            }
+        }
+        let started = accelerator.programs.start(kernel, &bound);
+        let outcome = accelerator.programs.finish(
+            started,
+            kernel,
+            &bound,
+            &format!("the self-check of `{}`", kernel.name),
+            notices,
+        );
+        outcome.map_err(|error| blame(error, |reason| Refusal::of_kernel(kernel, reason)))?;
+        for port in kernel.in_order() {
+            watches.extend(watch(&kernel.outputs[port], &outputs[port], &bound.outputs[port], &knobs)?);
+        }
+        let exponents: Vec<i32> = outputs.iter().map(|exponent| exponent.value(&knobs)).collect();
+        match review(watches, &free(false), &free(true), &mut knobs) {
+            Verdict::Accept => {
+                // Where fp16 and f32 round to different whole numbers, the error is a whole step.
+                let rounds =
+                    kernel.spec.graph.nodes().iter().any(|node| node.op == Op::Unary(Unary::RoundInt8));
+                let Bound { outputs, .. } = bound;
+                return Ok(audit::compare(
+                    kernel,
+                    operands,
+                    &outputs,
+                    &exponents,
+                    if rounds { audit::LIVE_TOLERANCE } else { TOLERANCE },
+                )?);
+            }
+            Verdict::Rescale | Verdict::Reweigh => {}
+            Verdict::Stuck => break,
+        }
+    }
+    Ok(Some("a tensor overflows at every scale".to_owned()))
+}
+
+/// Values for an operand that keep every tensor of the kernel near one in size, as in a model.
+fn made_up(kernel: &Kernel, operand: usize) -> Operand {
+    let (graph, value) = (&kernel.spec.graph, ValueId(operand));
+    let (rows, cols) = matrix(graph.shape(value));
+    if graph.ty(value).kind == Kind::Index {
+        let cached = graph
+            .nodes()
+            .iter()
+            .find(|node| matches!(node.op, Op::CachedAttention { .. }) && node.inputs[3] == value);
+        let place = |token: usize| match cached {
+            Some(node) => (token + 1) * (graph.shape(node.inputs[1])[0] - 1) / cols,
+            // A long sequence and a short one.
+            None => token % cols % (cols - cols / 4),
+        };
+        return Operand::Index((0..rows * cols).map(|token| place(token) as i32).collect());
+    }
+    let role = kernel.spec.roles[operand];
+    let (mean, deviation) = match role {
+        Role::Activation => (0.0, 1.0),
+        Role::Tabulated => (0.0, 0.5),
+        Role::Int8Weight => (0.0, INT8_SIZE),
+        Role::Weight if graph.shape(value).len() == 2 => (0.0, (cols as f32).sqrt().recip()),
+        Role::Weight => (
+            vector_size(graph, &kernel.spec.roles, value),
+            0.25 * vector_size(graph, &kernel.spec.roles, value),
+        ),
+    };
+    let element = |index: usize| {
+        let value = mean + deviation * noise(((operand as u64) << 40) + index as u64);
+        if role == Role::Int8Weight { value.round() } else { value }
+    };
+    Operand::Real((0..rows * cols).into_par_iter().map(element).collect())
+}
+
+/// One for a gain or a bias. The scales before and after a quantised product have sizes of their own.
+fn vector_size(graph: &Graph, roles: &[Role], vector: ValueId) -> f32 {
+    let Some(node) =
+        graph.nodes().iter().find(|node| node.op == Op::Binary(Binary::Mul) && node.inputs[1] == vector)
+    else {
+        return 1.0;
+    };
+    let source = graph.node(graph.producer(node.inputs[0]));
+    if graph.nodes().iter().any(|user| user.op == Op::Unary(Unary::RoundInt8) && user.inputs == node.outputs)
+    {
+        INT8_SIZE
+    } else if source.inputs.get(1).is_some_and(|weight| roles.get(weight.0) == Some(&Role::Int8Weight)) {
+        (INT8_SIZE * INT8_SIZE * (matrix(graph.shape(source.inputs[0])).1 as f32).sqrt()).recip()
+    } else {
+        1.0
+    }
+}
+
+/// Uniform with variance one, from SplitMix64's finaliser.
+fn noise(index: u64) -> f32 {
+    let mut bits = index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0) * 3f32.sqrt()
+}
