@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::Dtype;
 use crate::files::{Fields, Object};
+use crate::llama2c::{NORM_EPS, ROPE_THETA};
 use crate::rope::Rope;
 
 /// The most parameters that a config may ask for: over twice those of the largest Llama.
@@ -107,8 +108,8 @@ impl Config {
             dtype: Dtype::F32,
             bos: Some(1),
             eos: vec![2],
-            norm_eps: 1e-5,
-            rope: Rope::plain(10_000.0),
+            norm_eps: NORM_EPS,
+            rope: Rope::plain(ROPE_THETA),
             attention_bias: false,
             mlp_bias: false,
             raw: Object::new(),

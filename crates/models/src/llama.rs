@@ -1,5 +1,6 @@
 //! The Llama family as graphs. Biases, q/k norms, adapters and an untied head are there when the
-//! schema has their parameters.
+//! schema has their parameters. So is W8A8: a projection with `inv_step [inputs]` and `out_scale [outputs]`
+//! beside a weight of whole numbers computes `round(x · inv_step) · weightᵀ · out_scale`.
 
 use anetrain_graph::{Activations, Builder, Data, Graph, ParamInfo, Params, Rope, Schema, Tensor, Unary};
 
@@ -20,9 +21,7 @@ impl Model {
         backward: Option<Activations>,
     ) -> Graph {
         let b = Builder::new(schema);
-        let net = Network::new(self, &b, batch, seq_len);
-        let targets = b.indices("targets", &[batch * seq_len]);
-        let loss = net.norm("model.norm", net.layers()).head_loss(net.head(), targets);
+        let loss = Network::new(self, &b, batch, seq_len).loss();
         b.output("loss", loss);
         if let Some(activations) = backward {
             b.backward(loss, activations);
@@ -35,6 +34,18 @@ impl Model {
         let b = Builder::new(schema);
         let net = Network::new(self, &b, batch, seq_len);
         b.output("logits", net.norm("model.norm", net.layers()).linear(net.head()));
+        b.finish()
+    }
+
+    /// Shows what each projection reads, and how much the loss depends on what it writes.
+    ///
+    /// Inputs: as for [`Model::loss_graph`], with one lane. Each projection's input is an output, under
+    /// the projection's name. A trainable parameter of zeros named `{projection}.probe`, `[T, outputs]`,
+    /// receives the gradient of that projection's result.
+    pub fn probe_graph(&self, schema: &Schema, tokens: usize) -> Graph {
+        let b = Builder::new(schema);
+        let net = Network { observe: true, ..Network::new(self, &b, 1, tokens) };
+        b.backward(net.loss(), Activations::Keep);
         b.finish()
     }
 
@@ -75,7 +86,7 @@ fn cache_names(attention: &str) -> [String; 2] {
 }
 
 /// What all layers of one graph share.
-pub(crate) struct Network<'g> {
+struct Network<'g> {
     b: &'g Builder,
     config: &'g Config,
     lora_scale: f32,
@@ -85,11 +96,11 @@ pub(crate) struct Network<'g> {
     /// When decoding, each token's row in the caches.
     slots: Option<Tensor<'g>>,
     /// Whether each projection's input is an output of the graph, under the projection's name.
-    pub observe: bool,
+    observe: bool,
 }
 
 impl<'g> Network<'g> {
-    pub fn new(model: &'g Model, b: &'g Builder, batch: usize, seq_len: usize) -> Self {
+    fn new(model: &'g Model, b: &'g Builder, batch: usize, seq_len: usize) -> Self {
         let config = model.config();
         let ids = b.indices("ids", &[batch * seq_len]);
         let positions = b.indices("positions", &[batch, seq_len]);
@@ -98,8 +109,13 @@ impl<'g> Network<'g> {
         Self { b, config, lora_scale, ids, positions, rope, slots: None, observe: false }
     }
 
+    fn loss(&self) -> Tensor<'g> {
+        let targets = self.b.indices("targets", &self.ids.shape());
+        self.norm("model.norm", self.layers()).head_loss(self.head(), targets)
+    }
+
     /// The residual stream `[T, hidden]` after the last layer.
-    pub fn layers(&self) -> Tensor<'g> {
+    fn layers(&self) -> Tensor<'g> {
         let embedded = self.b.param(EMBEDDING).embed(self.ids).checkpoint();
         (0..self.config.layers).fold(embedded, |x, layer| self.layer(&format!("model.layers.{layer}"), x))
     }
@@ -146,8 +162,8 @@ impl<'g> Network<'g> {
             }
             _ => x.linear(weight),
         };
-        if let Some(bias) = part("bias") {
-            y = y + bias;
+        for term in [part("bias"), part("probe")].into_iter().flatten() {
+            y = y + term;
         }
         match factor_names(&module).map(|name| self.b.find_param(&name)) {
             [Some(a), Some(b)] => y + (x.linear(a) * self.lora_scale).linear(b),

@@ -14,6 +14,10 @@ use crate::model::Origin;
 use crate::tensor_file::{Stored, Tensors};
 use crate::{Config, Dtype, Model};
 
+/// The constants that `run.c` has built in.
+pub(crate) const NORM_EPS: f64 = 1e-5;
+pub(crate) const ROPE_THETA: f64 = 10_000.0;
+
 const MAGIC: i32 = 0x616b_3432;
 const LEGACY_HEADER_BYTES: u64 = 28;
 const HEADER_BYTES: u64 = 256;
@@ -56,7 +60,8 @@ pub(crate) fn open(path: &Path) -> Result<Model> {
     let checkpoint =
         locate(path, &config, legacy, file_bytes).and_then(|t| Checkpoint::new(t, &config)).at(path)?;
 
-    let tokenizers = [format!("tok{}", config.vocab), "tokenizer".into()];
+    let own = format!("{}.tokenizer", path.file_stem().unwrap_or_default().display());
+    let tokenizers = [own, format!("tok{}", config.vocab), "tokenizer".into()];
     let files =
         tokenizers.iter().flat_map(|stem| ["json", "model", "bin"].map(|kind| format!("{stem}.{kind}")));
     let mut model = Model::new(path.display().to_string(), Origin::Local(path.into()), config);

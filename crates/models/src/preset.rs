@@ -19,7 +19,7 @@ const INITIAL_DEVIATION: f32 = 0.02;
 
 pub(crate) fn config(name: &str) -> Option<Config> {
     Some(match name.to_ascii_lowercase().as_str() {
-        "tiny" => Config { vocab: 259, bos: None, eos: Vec::new(), ..Config::llama(128, 4, 4, 384) },
+        "tiny" => Config { vocab: 260, bos: Some(256), eos: vec![256], ..Config::llama(128, 4, 4, 384) },
         "stories15m" => Config::llama(288, 6, 6, 768),
         "stories42m" => Config::llama(512, 8, 8, 1376),
         "stories110m" => Config::llama(768, 12, 12, 2048),

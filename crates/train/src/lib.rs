@@ -5,6 +5,7 @@
 mod error;
 mod event;
 mod group;
+mod int8;
 mod open;
 mod run;
 mod settings;
@@ -13,6 +14,7 @@ mod watch;
 pub use error::{Error, Result};
 pub use event::{Event, Outcome, Progress, Sample, SaveReason, Saved, Summary, Unit, Update, Validation};
 pub use group::{Alone, Group, GroupError};
+pub use int8::{Calibration, Int8Report};
 pub use open::Opened;
 pub use run::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
 pub use settings::{Lora, Precision, Schedule, Settings, Shape, Source};

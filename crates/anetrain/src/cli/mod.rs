@@ -6,7 +6,9 @@ mod completions;
 mod config;
 mod curve;
 mod exit;
+mod export;
 mod format;
+mod int8;
 mod interrupt;
 mod logs;
 mod output;
@@ -40,6 +42,7 @@ struct Cli {
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "one value exists, once")]
 enum Command {
+    Export(export::Args),
     Report(report::Args),
     Completions(completions::Args),
 }
@@ -47,6 +50,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Export(args) => export::run(args),
             Self::Report(args) => report::run(args),
             Self::Completions(args) => completions::run(args),
         }

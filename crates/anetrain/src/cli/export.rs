@@ -1,0 +1,208 @@
+//! `anetrain export`: a model, with any adapter merged in, for other programs.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anetrain_data::{Chat, Tokenizer};
+use anetrain_models::{Dtype, Exported, GgufType, Model, Vocabulary};
+use anetrain_train::{METRICS_FILE, Opened};
+use anyhow::ensure;
+use clap::ValueHint;
+
+use super::exit::usage;
+use super::progress::View;
+use super::{output, source};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain export --model tuned --format hf --out merged
+  anetrain export --model tuned --format gguf --dtype q8_0 --out tuned.gguf && ollama create tuned
+  anetrain export --model run --format llama2c --out model.bin";
+
+/// From this share of an adapter's change on, rounding is worth a warning.
+const NOTABLE_MERGE_ERROR: f64 = 0.25;
+
+/// Write a model, with any adapter merged in, for transformers, llama.cpp, Ollama or llama2.c
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    source: source::Args,
+    /// What to write
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Format,
+    /// The folder (hf) or file to write
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    out: PathBuf,
+    /// The weights' type [default: f16 for gguf; else f32, or for hf without an adapter the model's own]
+    #[arg(long, value_enum, ignore_case = true)]
+    dtype: Option<Type>,
+    /// Replace a model or another file that is already there
+    #[arg(long)]
+    overwrite: bool,
+    /// Print the files and the rounding error of a merge as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]
+enum Format {
+    /// A Hugging Face folder
+    Hf,
+    /// One file for llama.cpp, and a Modelfile for Ollama beside it
+    Gguf,
+    /// A model and its tokenizer for llama2.c's run.c
+    Llama2c,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]
+enum Type {
+    F32,
+    Bf16,
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+}
+
+impl Type {
+    fn float(self) -> Option<Dtype> {
+        match self {
+            Self::F32 => Some(Dtype::F32),
+            Self::Bf16 => Some(Dtype::Bf16),
+            Self::F16 => Some(Dtype::F16),
+            Self::Q8_0 => None,
+        }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match (args.format, args.dtype) {
+        (Format::Hf, Some(Type::Q8_0)) => return Err(usage("--dtype q8_0 needs --format gguf")),
+        (Format::Llama2c, Some(dtype)) if dtype != Type::F32 => {
+            return Err(usage("--format llama2c takes only --dtype f32"));
+        }
+        _ => {}
+    }
+    let out = args.destination()?;
+    let mut view = View::tasks();
+    let mut opened = args.source.open(&mut view)?;
+    if args.format == Format::Gguf {
+        opened.require_tokenizer()?;
+    }
+    opened.fetch_weights(&mut |event| view.event(&event))?;
+    drop(view);
+
+    let Opened { model, tokenizer, .. } = &opened;
+    let (dtype, exported) = match args.format {
+        Format::Hf => {
+            // A merge in the base's 16 bits can round away much of what was learnt.
+            let usual = if model.lora().is_some() { Dtype::F32 } else { model.config().dtype };
+            let dtype = args.dtype.and_then(Type::float).unwrap_or(usual);
+            (dtype.to_string(), hugging_face(model, tokenizer.as_ref(), &out, dtype)?)
+        }
+        Format::Gguf => {
+            let kind = args.dtype.unwrap_or(Type::F16).float().map_or(GgufType::Q8_0, GgufType::Float);
+            (kind.to_string(), gguf(model, opened.require_tokenizer()?, &out, kind)?)
+        }
+        Format::Llama2c => {
+            (Dtype::F32.to_string(), model.export_llama2c(&out, tokenizer.as_ref().map(vocabulary).as_ref())?)
+        }
+    };
+    report(&exported, &dtype, args.json)
+}
+
+impl Args {
+    /// Where the weights go. Only an earlier GGUF file is replaced unasked: the other formats may be originals.
+    fn destination(&self) -> anyhow::Result<PathBuf> {
+        let path = match self.format {
+            Format::Gguf if self.out.is_dir() => self.out.join("model.gguf"),
+            Format::Llama2c if self.out.is_dir() => self.out.join("model.bin"),
+            _ => self.out.clone(),
+        };
+        let shown = path.display();
+        let taken = if self.format == Format::Hf {
+            ensure!(!path.is_file(), "{shown} is a file, and --format hf writes a folder");
+            ensure!(
+                !path.join(METRICS_FILE).exists(),
+                "{shown} holds a training run; export to another folder"
+            );
+            ["config.json", "model.safetensors", "tokenizer.json"].iter().any(|file| path.join(file).exists())
+        } else {
+            ensure!(path.is_file() || !path.exists(), "{shown} is no ordinary file");
+            let mut start = Vec::new();
+            let read = File::open(&path).and_then(|file| file.take(4).read_to_end(&mut start));
+            path.exists()
+                && !(read.is_ok() && (start.is_empty() || (self.format == Format::Gguf && start == b"GGUF")))
+        };
+        ensure!(self.overwrite || !taken, "{shown} is taken; pass --overwrite to replace what is there");
+        Ok(path)
+    }
+}
+
+fn vocabulary(tokenizer: &Tokenizer) -> Vocabulary<'_> {
+    let mut vocabulary = Vocabulary::new(tokenizer.json());
+    vocabulary.chat_template = tokenizer.chat_template();
+    (vocabulary.bos, vocabulary.eos) = (tokenizer.bos_id(), tokenizer.eos_id());
+    (vocabulary.pad, vocabulary.unk) = (tokenizer.pad_id(), tokenizer.unk_id());
+    vocabulary.adds_bos = tokenizer.adds_bos();
+    vocabulary
+}
+
+fn hugging_face(
+    model: &Model,
+    tokenizer: Option<&Tokenizer>,
+    out: &Path,
+    dtype: Dtype,
+) -> anyhow::Result<Exported> {
+    let mut exported = model.export_hf(out, dtype)?;
+    match tokenizer {
+        Some(tokenizer) => {
+            tokenizer.save(out)?;
+            let files =
+                ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"].map(|file| out.join(file));
+            exported.files.extend(files.into_iter().filter(|file| file.exists()));
+        }
+        None => exported
+            .warnings
+            .push("the model has no tokenizer, so none is written; --tokenizer adds one".into()),
+    }
+    Ok(exported)
+}
+
+fn gguf(model: &Model, tokenizer: &Tokenizer, out: &Path, kind: GgufType) -> anyhow::Result<Exported> {
+    let render = |turns: &[(&str, &str)]| {
+        let mut chat = Chat::default();
+        turns.iter().for_each(|(role, content)| chat.push(role, content));
+        tokenizer.render_chat(&chat, true).ok()
+    };
+    let vocabulary = vocabulary(tokenizer);
+    let mut exported = model.export_gguf(out, kind, &vocabulary)?;
+    let modelfile = model.export_modelfile(out, &vocabulary, render)?;
+    exported.files.extend(modelfile.files);
+    exported.warnings.extend(modelfile.warnings);
+    Ok(exported)
+}
+
+fn report(exported: &Exported, dtype: &str, json: bool) -> anyhow::Result<()> {
+    exported.warnings.iter().for_each(output::warn);
+    if let Some(error) = exported.merge_error {
+        let text =
+            format!("rounding to {dtype} adds an error of {:.1}% of the adapter's change", 100.0 * error);
+        if error < NOTABLE_MERGE_ERROR {
+            output::note(format!("merged the adapter; {text}"));
+        } else {
+            output::warn(format!("{text}; if the answers differ, export with a wider --dtype"));
+        }
+    }
+    let files: Vec<_> = exported.files.iter().map(|file| file.to_string_lossy()).collect();
+    if !json {
+        return output::line(files.join("\n"));
+    }
+    output::json(&serde_json::json!({
+        "files": files,
+        "dtype": dtype,
+        "merge_error": exported.merge_error,
+        "warnings": exported.warnings,
+    }))
+}

@@ -1,0 +1,204 @@
+//! W8A8: projections whose weights and inputs are both 8-bit integers.
+//!
+//! Calibration runs on the CPU. It observes the model on some text, chooses each projection's steps, and
+//! predicts what rounding will cost. The cheapest projections are rounded, and the result is then compared
+//! with the original on other text. Projections are given back until the two are close enough.
+
+mod lanes;
+mod observe;
+mod steps;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anetrain_data::Dataset;
+use anetrain_graph::{Data, Params};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use self::lanes::Lanes;
+use self::observe::{Judge, Observed};
+use self::steps::Steps;
+use crate::watch::Watch;
+use crate::{Error, Event, Opened, Result};
+
+/// The most that the rounded model's predictions may differ from the original's: their Kullback-Leibler
+/// divergence, in nats a token. The loss rises by about as much.
+const MAX_DIVERGENCE: f64 = 0.05;
+
+/// The text on which [`Opened::quantize`] finds the ranges of a model's activations.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Calibration<'a> {
+    /// A file or folder of data, in any form that training takes.
+    Path(&'a Path),
+    /// Data that is already open.
+    Data(&'a Dataset),
+    /// A built-in text of prose, code and chat, and these ids, which may be none.
+    Prompt(&'a [u32]),
+}
+
+/// What [`Opened::quantize`] did.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Int8Report {
+    /// The share of the layers' projection FLOPs that is in W8A8. The head and an adapter never are.
+    pub flop_share: f64,
+    /// The projections that stay in floating point.
+    pub float_layers: Vec<String>,
+    /// How far the predictions moved on calibration text that set no range, in nats a token.
+    pub divergence: f64,
+}
+
+/// Projections that read the same tensor. They are rounded together or not at all, so that the layers of a
+/// model need few different programs.
+struct Group {
+    members: Vec<(String, Steps)>,
+    weights: usize,
+    /// The predicted divergence.
+    cost: f64,
+}
+
+impl Opened {
+    /// Turns the projections of `params`, as [`load`](Self::load) gave them, into W8A8 where the model can
+    /// bear it. Graphs that are built on the new parameters round their activations.
+    pub fn quantize(
+        &self,
+        params: Params,
+        calibration: Calibration<'_>,
+        on_event: &mut dyn FnMut(Event),
+    ) -> Result<(Params, Int8Report)> {
+        self.quantize_watched(params, calibration, &mut Watch::new(on_event, None))
+    }
+
+    pub(crate) fn quantize_watched(
+        &self,
+        params: Params,
+        calibration: Calibration<'_>,
+        watch: &mut Watch<'_>,
+    ) -> Result<(Params, Int8Report)> {
+        if params.schema().iter().any(|(_, info)| info.trainable || info.element_bytes == 1) {
+            return Err(Error::Setting("only frozen floating-point weights can be rounded to int8".into()));
+        }
+        let lanes = Lanes::new(self, calibration, watch)?;
+        let (mut params, observed) = observe::observe(&self.model, params, &lanes.fit, watch)?;
+        watch.task("rounding to int8");
+        let groups = rank(&params, &observed);
+        let judge = Judge::new(&self.model, &mut params, &lanes.check)?;
+
+        let mut count = affordable(&groups, MAX_DIVERGENCE);
+        let (mut params, mut originals) = round(params, &groups[..count]);
+        let divergence = loop {
+            watch.go_on()?;
+            let divergence = judge.divergence(&self.model, &mut params)?;
+            if divergence <= MAX_DIVERGENCE || count == 0 {
+                break divergence;
+            }
+            // The predictions were too low, presumably all by the same factor. Aiming lower saves rounds.
+            let predicted: f64 = groups[..count].iter().map(|group| group.cost).sum();
+            let fewer = affordable(&groups, 0.9 * predicted * MAX_DIVERGENCE / divergence).min(count - 1);
+            params = restore(params, &groups[fewer..count], &mut originals);
+            count = fewer;
+        };
+
+        let weights = |groups: &[Group]| groups.iter().map(|group| group.weights).sum::<usize>() as f64;
+        let float = observed.iter().flatten().filter(|o| !originals.contains_key(&weight_name(&o.module)));
+        let report = Int8Report {
+            flop_share: weights(&groups[..count]) / weights(&groups),
+            float_layers: float.map(|o| o.module.clone()).collect(),
+            divergence,
+        };
+        report.tell(&lanes, watch);
+        Ok((params, report))
+    }
+}
+
+impl Int8Report {
+    fn tell(&self, lanes: &Lanes, watch: &mut Watch<'_>) {
+        watch.notice(format!(
+            "int8: {:.1}% of the layers' projection FLOPs are W8A8, calibrated on {} tokens of {}; predictions moved by {:.3} nats a token",
+            100.0 * self.flop_share, lanes.tokens(), lanes.origin, self.divergence
+        ));
+        if self.flop_share == 0.0 {
+            watch.warn("no projection of this model can bear int8, so all stay fp16");
+        } else if !self.float_layers.is_empty() {
+            watch.notice(format!("int8: these cannot bear it and stay fp16: {}", self.list()));
+        }
+    }
+
+    /// As in `o_proj of layers 0, 3; down_proj of layer 11`.
+    fn list(&self) -> String {
+        let of_kind = |kind: &str| {
+            let modules = self.float_layers.iter().filter(|module| module.ends_with(kind));
+            let layers: Vec<&str> = modules.filter_map(|module| module.split('.').nth(2)).collect();
+            let noun = if layers.len() == 1 { "layer" } else { "layers" };
+            (!layers.is_empty()).then(|| format!("{kind} of {noun} {}", layers.join(", ")))
+        };
+        anetrain_models::PROJECTIONS.into_iter().filter_map(of_kind).collect::<Vec<_>>().join("; ")
+    }
+}
+
+fn weight_name(module: &str) -> String {
+    format!("{module}.weight")
+}
+
+/// The groups with their steps, the cheapest for its FLOPs first.
+fn rank(params: &Params, observed: &[Vec<Observed>]) -> Vec<Group> {
+    let steps = |o: &Observed| {
+        let id = params.schema().find(&weight_name(&o.module)).expect("a projection has a weight");
+        (o.module.clone(), Steps::choose(params.data(id), o))
+    };
+    let group = |observed: &Vec<Observed>| {
+        let members: Vec<_> = observed.iter().map(steps).collect();
+        let weights = observed.iter().map(|o| o.peaks.len() * o.sensitivities.len()).sum();
+        Group { cost: members.iter().map(|(_, steps)| steps.cost).sum(), weights, members }
+    };
+    let mut groups: Vec<Group> = observed.par_iter().map(group).collect();
+    groups.sort_by(|a, b| (a.cost / a.weights as f64).total_cmp(&(b.cost / b.weights as f64)));
+    groups
+}
+
+/// How many of the first groups cost no more than `budget` together.
+fn affordable(groups: &[Group], mut budget: f64) -> usize {
+    let fits = |group: &&Group| {
+        budget -= group.cost;
+        budget >= 0.0
+    };
+    groups.iter().take_while(fits).count()
+}
+
+/// The parameters with these groups rounded, and the weights that were replaced.
+fn round(params: Params, groups: &[Group]) -> (Params, HashMap<String, Data>) {
+    let members: HashMap<&str, &Steps> =
+        groups.iter().flat_map(|g| &g.members).map(|(m, steps)| (m.as_str(), steps)).collect();
+    let (mut rounded, mut originals) = (Params::default(), HashMap::new());
+    for (info, data) in params.into_parts() {
+        let Some((module, steps)) = info.name.strip_suffix(".weight").and_then(|m| members.get_key_value(m))
+        else {
+            rounded.insert(&info.name, &info.shape, data, false);
+            continue;
+        };
+        let (weight, out_scale) = steps.round(&data);
+        rounded.insert(&info.name, &info.shape, Data::I8(weight), false);
+        rounded.insert(&format!("{module}.inv_step"), &info.shape[1..], Data::F32(steps.inverses()), false);
+        rounded.insert(&format!("{module}.out_scale"), &info.shape[..1], Data::F32(out_scale), false);
+        originals.insert(info.name, data);
+    }
+    (rounded, originals)
+}
+
+/// Undoes [`round`] for these groups.
+fn restore(params: Params, groups: &[Group], originals: &mut HashMap<String, Data>) -> Params {
+    let given_back = |module: &str| groups.iter().flat_map(|g| &g.members).any(|(m, _)| m == module);
+    let mut restored = Params::default();
+    for (info, data) in params.into_parts() {
+        let data = match info.name.rsplit_once('.').filter(|(module, _)| given_back(module)) {
+            Some((_, "inv_step" | "out_scale")) => continue,
+            _ if data.element_bytes() > 1 => data,
+            Some(_) => originals.remove(&info.name).expect("a rounded weight has its original"),
+            None => data,
+        };
+        restored.insert(&info.name, &info.shape, data, false);
+    }
+    restored
+}
