@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::mapped::Scratch;
 use crate::progress::Meter;
+use crate::rows::{self, Rows};
 use crate::token_file::{Stream, Width, check_ids};
 use crate::{Error, Files, Kind, OnProgress, Result, Summary, Tokenizer, text};
 
@@ -70,6 +71,7 @@ pub(crate) struct Prepared {
 
 pub(crate) enum Store {
     Stream(Stream),
+    Rows(Rows),
 }
 
 /// No model reads more; the limit keeps a mistyped length from asking for absurd buffers.
@@ -88,7 +90,8 @@ impl Dataset {
         let meter = &mut Meter::new(files.bytes(), progress);
         let prepared = match (files.kind(), options.tokenizer) {
             (Kind::Tokens, _) => prepare_tokens(files, options, meter)?,
-            (_, Some(tokenizer)) => prepare_text(files, tokenizer, options, meter)?,
+            (Kind::Rows, Some(tokenizer)) => rows::prepare(files, tokenizer, options, meter)?,
+            (Kind::Text, Some(tokenizer)) => prepare_text(files, tokenizer, options, meter)?,
             (_, None) => {
                 return Err(Error::file(
                     &files.origin,
@@ -116,6 +119,7 @@ impl Dataset {
             Store::Stream(stream) => {
                 Example::all_targets(stream.read(index as u64 * seq_len as u64, seq_len + 1))
             }
+            Store::Rows(rows) => rows.get(index),
         }
     }
 
@@ -154,6 +158,7 @@ impl Dataset {
     pub fn longest(&self) -> usize {
         match &self.shared.store {
             Store::Stream(_) => self.shared.seq_len,
+            Store::Rows(rows) => rows.longest,
         }
     }
 

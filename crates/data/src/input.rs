@@ -1,14 +1,16 @@
-//! Text as people save it: gzipped, with a byte-order mark, in UTF-16, with any line ending. Every reader of
+//! Text as people save it: compressed, with a byte-order mark, in UTF-16, with any line ending. Every reader of
 //! text in this crate sees UTF-8 with `\n`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use crate::error::InFile;
+use crate::mapped::Scratch;
 use crate::progress::Counter;
 use crate::{Error, Result};
 
@@ -19,21 +21,39 @@ const BUFFER_BYTES: usize = 1 << 16;
 /// Signatures of files that are sometimes mistaken for data, with what to say of them.
 const FOREIGN: [(&[u8], &str); 6] = [
     (b"PK\x03\x04", "is a zip archive or an Office file; unpack it, or save it as CSV"),
-    (b"\x28\xb5\x2f\xfd", "is compressed with zstd; unpack it, or use gzip"),
+    (b"ARROW1", "is an Arrow file; save it as Parquet"),
     (b"\xfd7zXZ\0", "is compressed with xz; unpack it, or use gzip"),
     (b"%PDF-", "is a PDF; extract its text first"),
     (b"\xff\xfe\0\0", "is UTF-32; save it as UTF-8"),
     (b"version https://git-lfs.github.com/spec/", "is a Git LFS pointer, not the data; run `git lfs pull`"),
 ];
 
-/// Opens a file's bytes, unpacking gzip whatever the file is called.
+const GZIP: &[u8] = b"\x1f\x8b";
+const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+
+/// Opens a file's bytes, unpacking gzip and zstd whatever the file is called.
 fn open_bytes(path: &Path, counter: &Counter) -> io::Result<Input> {
-    let file = Counted { inner: File::open(path)?, counter: counter.clone() };
-    let mut input = buffered(file);
-    if input.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
-        input = buffered(MultiGzDecoder::new(input));
+    let mut input = buffered(Counted { inner: File::open(path)?, counter: counter.clone() });
+    Ok(match input.fill_buf()? {
+        start if start.starts_with(GZIP) => buffered(MultiGzDecoder::new(input)),
+        start if start.starts_with(ZSTD) => buffered(Zstd::new(input)),
+        _ => input,
+    })
+}
+
+/// Opens a binary file for reading in any order. A compressed one is first unpacked into a scratch file.
+pub(crate) fn open_seekable(path: &Path) -> Result<File> {
+    let (mut file, mut start) = (File::open(path).in_file(path)?, Vec::new());
+    file.by_ref().take(4).read_to_end(&mut start).and_then(|_| file.rewind()).in_file(path)?;
+    if !start.starts_with(GZIP) && !start.starts_with(ZSTD) {
+        return Ok(file);
     }
-    Ok(input)
+    let (mut input, mut scratch) = (open_bytes(path, &Counter::default()).in_file(path)?, Scratch::new()?);
+    while !input.fill_buf().in_file(path)?.is_empty() {
+        scratch.write(input.buffer())?;
+        input.consume(input.buffer().len());
+    }
+    scratch.into_file()
 }
 
 /// Opens a text file. Bytes that are not UTF-8 pass through, for the caller to report with their line.
@@ -74,6 +94,41 @@ fn missing_utf16_mark(start: &[u8]) -> &'static [u8] {
         [1..0x80, 0, 1..0x80, 0, ..] => b"\xff\xfe",
         [0, 1..0x80, 0, 1..0x80, ..] => b"\xfe\xff",
         _ => b"",
+    }
+}
+
+/// Unpacks every zstd frame of its source.
+pub(crate) struct Zstd<R> {
+    source: R,
+    frame: Option<FrameDecoder>,
+}
+
+impl<R> Zstd<R> {
+    pub fn new(source: R) -> Self {
+        Self { source, frame: None }
+    }
+}
+
+impl<R: BufRead> Read for Zstd<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match &mut self.frame {
+                Some(frame) if frame.can_collect() > 0 => return frame.read(buffer),
+                Some(frame) if !frame.is_finished() => {
+                    let wanted = BlockDecodingStrategy::UptoBytes(BUFFER_BYTES);
+                    frame.decode_blocks(&mut self.source, wanted).map_err(io::Error::other)?;
+                }
+                Some(frame)
+                    if frame
+                        .get_checksum_from_data()
+                        .is_some_and(|sum| Some(sum) != frame.get_calculated_checksum()) =>
+                {
+                    return Err(io::Error::other("the zstd checksum is wrong"));
+                }
+                _ if self.source.fill_buf()?.is_empty() => return Ok(0),
+                frame => frame.get_or_insert_default().reset(&mut self.source).map_err(io::Error::other)?,
+            }
+        }
     }
 }
 

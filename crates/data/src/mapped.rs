@@ -34,11 +34,13 @@ impl Scratch {
         self.writer.write_all(bytes).map_err(|cause| failed(self.folder.clone(), cause))
     }
 
-    pub fn finish(mut self) -> Result<Mmap> {
-        self.writer
-            .flush()
-            .and_then(|()| map(self.writer.get_ref()))
-            .map_err(|cause| failed(self.folder, cause))
+    pub fn into_file(self) -> Result<File> {
+        self.writer.into_inner().map_err(|error| failed(self.folder, error.into_error()))
+    }
+
+    pub fn finish(self) -> Result<Mmap> {
+        let folder = self.folder.clone();
+        map(&self.into_file()?).map_err(|cause| failed(folder, cause))
     }
 }
 

@@ -61,7 +61,7 @@ pub struct Source {
 const MAX_FOLDER_DEPTH: usize = 16;
 
 /// Files that lie beside data and are no part of it, by name up to the first dot.
-const COMPANIONS: [&str; 14] = [
+const COMPANIONS: [&str; 15] = [
     "readme",
     "license",
     "licence",
@@ -71,6 +71,7 @@ const COMPANIONS: [&str; 14] = [
     "tokenizer_config",
     "special_tokens_map",
     "added_tokens",
+    "chat_template",
     "config",
     "generation_config",
     "dataset_info",
@@ -170,7 +171,7 @@ fn lowercase_name(path: &Path) -> String {
 
 fn format_by_name(path: &Path) -> Option<Format> {
     let name = lowercase_name(path);
-    match name.strip_suffix(".gz").unwrap_or(&name).rsplit_once('.')?.1 {
+    match name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit_once('.')?.1 {
         "bin" => Some(Format::Tokens),
         "txt" | "text" | "md" | "markdown" | "rst" | "raw" => Some(Format::Text),
         "jsonl" | "ndjson" | "json" => Some(Format::Json),

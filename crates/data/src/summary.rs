@@ -74,6 +74,19 @@ pub enum Warning {
         /// Why.
         cause: String,
     },
+    /// Rows that are trained, and perhaps not as the user expects.
+    Noted {
+        /// How many.
+        rows: u64,
+        /// The first few.
+        first: Vec<Place>,
+        /// What is special about them.
+        note: String,
+    },
+    /// A table has a title or other text above this header.
+    LinesAboveHeader(Place),
+    /// Chats went into a token file, which cannot mark targets.
+    ChatsInStream,
     /// The data holds chats and the model has no template, so the built-in one is used.
     DefaultTemplate,
     /// The template ends turns with a token that is not the model's end token, as base models' often do.
@@ -136,6 +149,14 @@ impl fmt::Display for Warning {
             Self::Skipped { rows, first, cause } => {
                 write!(f, "skipped {} ({}): {cause}", count(*rows, "row"), examples(first.iter(), *rows))
             }
+            Self::Noted { rows, first, note } => {
+                write!(f, "in {} ({}), {note}", count(*rows, "row"), examples(first.iter(), *rows))
+            }
+            Self::LinesAboveHeader(place) => write!(f, "not reading the lines above the header at {place}"),
+            Self::ChatsInStream => f.write_str(
+                "a token file marks no targets, so the user's turns will be trained too; to train the answers alone, \
+                 give the chats themselves to `anetrain train`",
+            ),
             Self::DefaultTemplate => f.write_str(
                 "the model has no chat template, so chats use the built-in one (<|user|> and <|assistant|> lines, \
                  each turn closed by the end token); it is saved with the trained model",

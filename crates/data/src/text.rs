@@ -2,12 +2,13 @@
 //! file in one piece would give.
 
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 
 use rayon::prelude::*;
 
 use crate::error::InFile;
-use crate::progress::Meter;
+use crate::progress::{Counter, Meter};
 use crate::{Error, Files, Result, Tokenizer, input};
 
 const BLOCK_BYTES: usize = 1 << 16;
@@ -20,10 +21,10 @@ const MAX_LINE_BYTES: usize = 256 << 20;
 /// Calls `visit` with a text file's contents, block by block.
 pub(crate) fn for_each_block(
     path: &Path,
-    meter: &mut Meter<'_>,
+    counter: &Counter,
     mut visit: impl FnMut(&str) -> Result<()>,
 ) -> Result<()> {
-    let mut reader = input::open(path, &meter.counter)?;
+    let mut reader = input::open(path, counter)?;
     let (mut block, mut line, mut line_bytes) = (Vec::new(), 1, 0);
     while reader.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block).in_file(path)? > 0 {
         let fault = |at: usize, cause: &str| Error::row(path, line + input::count_lines(&block[..at]), cause);
@@ -51,9 +52,13 @@ pub(crate) fn for_each_block(
         visit(text)?;
         line += input::count_lines(text.as_bytes());
         block.drain(..text.len());
-        meter.report()?;
     }
     if block.is_empty() { Ok(()) } else { Err(Error::row(path, line, input::NOT_UTF8)) }
+}
+
+/// Reads the files through, so that a fault shows at the speed of the disk and not of the tokenizer.
+pub(crate) fn check(files: &Files, meter: &mut Meter<'_>) -> Result<()> {
+    files.paths().try_for_each(|path| for_each_block(path, &Counter::default(), |_| meter.report()))
 }
 
 /// Sends the files' ids to `sink` in order. Each file opens as the tokenizer opens any text, which may be with a
@@ -64,18 +69,19 @@ pub(crate) fn tokenize(
     meter: &mut Meter<'_>,
     sink: &mut dyn FnMut(&[u32]) -> Result<()>,
 ) -> Result<()> {
+    check(files, meter)?;
     let mut batch = Batch { tokenizer, pieces: Vec::new(), bytes: 0, sink };
     let mut separator = None;
     for path in files.paths() {
         let opening = separator.iter().chain(tokenizer.opening()).copied().collect();
         let mut piece = Piece { opening, ..Piece::default() };
-        for_each_block(path, meter, |block| {
+        for_each_block(path, &meter.counter.clone(), |block| {
             piece.text.push_str(block);
             if piece.text.len() >= BLOCK_BYTES {
                 let next = piece.split_off(tokenizer)?;
                 batch.push(std::mem::replace(&mut piece, next))?;
             }
-            Ok(())
+            meter.report()
         })?;
         if !piece.text.is_empty() {
             batch.push(piece)?;
@@ -95,33 +101,79 @@ struct Piece {
     borrowed: usize,
 }
 
-impl Piece {
-    /// Ends this piece at a token boundary near its end, and returns the next.
-    fn split_off(&mut self, tokenizer: &Tokenizer) -> Result<Self> {
-        let text = &self.text;
-        let last = text.floor_char_boundary(text.len() - CONTEXT_BYTES);
-        let starts = || text[..last].char_indices().rev().take(BLOCK_BYTES / 8);
-        let after_word =
-            |&(at, c): &(usize, char)| c.is_whitespace() && !text[..at].ends_with(char::is_whitespace);
-        let punctuation = |&(_, c): &(usize, char)| !c.is_alphanumeric();
-        let likely = starts().filter(after_word).take(16).chain(starts().filter(punctuation).take(16));
-        let context = |cut: usize| text.floor_char_boundary(cut - CONTEXT_BYTES);
-        let mut cut = last;
-        for (at, _) in likely.chain(starts().take(32)) {
-            let both = tokenizer.encode(&text[context(at)..text.floor_char_boundary(at + CONTEXT_BYTES)])?;
-            if both.starts_with(&tokenizer.encode(&text[context(at)..at])?) {
-                cut = at;
-                break;
-            }
+/// Where a long text can be split.
+struct Cut {
+    /// The end of the first part.
+    at: usize,
+    /// The start of the second, which overlaps the first.
+    resume: usize,
+    /// The tokens in the overlap.
+    borrowed: usize,
+}
+
+/// Finds a token boundary near the end of `text`, which has at least half a block.
+fn find_cut(tokenizer: &Tokenizer, text: &str) -> Result<Cut> {
+    let last = text.floor_char_boundary(text.len() - CONTEXT_BYTES);
+    let starts = || text[..last].char_indices().rev().take(BLOCK_BYTES / 16);
+    let after_word =
+        |&(at, c): &(usize, char)| c.is_whitespace() && !text[..at].ends_with(char::is_whitespace);
+    let punctuation = |&(_, c): &(usize, char)| !c.is_alphanumeric();
+    let likely = starts().filter(after_word).take(16).chain(starts().filter(punctuation).take(16));
+    for (at, _) in likely.chain(starts().take(32)) {
+        let resume = text.floor_char_boundary(at - CONTEXT_BYTES);
+        let left = tokenizer.encode(&text[resume..at])?;
+        if tokenizer.encode(&text[resume..text.floor_char_boundary(at + CONTEXT_BYTES)])?.starts_with(&left) {
+            return Ok(Cut { at, resume, borrowed: left.len() });
         }
-        let left = tokenizer.encode(&text[context(cut)..cut])?;
-        // Where no cut is clean, the next piece starts afresh: the ids may differ there, but no text is lost.
-        let clean = cut != last;
-        let (start, borrowed) = if clean { (context(cut), left.len()) } else { (cut, 0) };
-        let next = Self { opening: Vec::new(), text: text[start..].to_owned(), borrowed };
-        self.text.truncate(cut);
+    }
+    // Where no cut is clean, the second part starts afresh: the ids may differ there, but no text is lost.
+    Ok(Cut { at: last, resume: last, borrowed: 0 })
+}
+
+impl Piece {
+    /// Ends this piece near its end, and returns the next.
+    fn split_off(&mut self, tokenizer: &Tokenizer) -> Result<Self> {
+        let Cut { at, resume, borrowed } = find_cut(tokenizer, &self.text)?;
+        let next = Self { opening: Vec::new(), text: self.text[resume..].to_owned(), borrowed };
+        self.text.truncate(at);
         Ok(next)
     }
+}
+
+/// Parts of `text` to tokenize one by one, each with the number of its first tokens to drop. The `tokenizers` crate
+/// needs over a hundred times a text's size in memory.
+fn parts(tokenizer: &Tokenizer, text: &str) -> Result<Vec<(Range<usize>, usize)>> {
+    let (mut parts, mut start, mut borrowed) = (Vec::new(), 0, 0);
+    while text.len() - start > 2 * BLOCK_BYTES {
+        let cut = find_cut(tokenizer, &text[start..text.floor_char_boundary(start + BLOCK_BYTES)])?;
+        parts.push((start..start + cut.at, borrowed));
+        (start, borrowed) = (start + cut.resume, cut.borrowed);
+    }
+    parts.push((start..text.len(), borrowed));
+    Ok(parts)
+}
+
+/// The ids of a text of any length.
+pub(crate) fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for (part, borrowed) in parts(tokenizer, text)? {
+        ids.extend(tokenizer.encode(&text[part])?.into_iter().skip(borrowed));
+    }
+    Ok(ids)
+}
+
+/// The ids of a text of any length, and the bytes that each stands for.
+pub(crate) fn encode_with_offsets(tokenizer: &Tokenizer, text: &str) -> Result<(Vec<u32>, Vec<Range<u32>>)> {
+    let (mut ids, mut offsets) = (Vec::new(), Vec::new());
+    for (part, borrowed) in parts(tokenizer, text)? {
+        let (part_ids, part_offsets) = tokenizer.encode_with_offsets(&text[part.clone()])?;
+        let place = |at: usize| (part.start + at) as u32;
+        ids.extend(part_ids.into_iter().skip(borrowed));
+        offsets.extend(
+            part_offsets.into_iter().skip(borrowed).map(|token| place(token.start)..place(token.end)),
+        );
+    }
+    Ok((ids, offsets))
 }
 
 struct Batch<'a> {

@@ -164,9 +164,12 @@ fn looks_wider(bytes: &[u8]) -> bool {
 /// Refuses the first id that the model has no embedding for. `position` is that of `ids[0]` in the file.
 pub(crate) fn check_ids(path: &Path, position: u64, ids: &[u32], vocab_size: usize) -> Result<()> {
     let Some(at) = ids.iter().position(|&id| id as usize >= vocab_size) else { return Ok(()) };
-    let (id, position) = (ids[at], position + at as u64);
-    let cause = format!(
-        "token {position} has id {id}, outside the model's vocabulary of {vocab_size}; is the tokenizer the model's own?"
-    );
-    Err(Error::file(path, cause))
+    Err(Error::file(
+        path,
+        format!("token {} {}", position + at as u64, outside_vocabulary(ids[at], vocab_size)),
+    ))
+}
+
+pub(crate) fn outside_vocabulary(id: u32, vocab_size: usize) -> String {
+    format!("has id {id}, outside the model's vocabulary of {vocab_size}; is the tokenizer the model's own?")
 }

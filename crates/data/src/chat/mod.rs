@@ -1,11 +1,13 @@
 //! Chats, and how templates render them.
 
+mod answers;
 mod python;
 mod template;
 
 use minijinja::Value as Jinja;
 use serde_json::{Map, Value, json};
 
+pub(crate) use answers::Answers;
 pub(crate) use template::Template;
 
 use crate::{Error, Result, Tokenizer};
@@ -42,6 +44,7 @@ impl Chat {
 
 /// Renders one chat, or variations on its messages.
 pub(crate) struct Renderer<'a> {
+    tokenizer: &'a Tokenizer,
     template: &'a Template,
     variables: Vec<(&'a str, Jinja)>,
     messages: Vec<Jinja>,
@@ -61,7 +64,7 @@ impl<'a> Renderer<'a> {
             return Err(Error::Template("the chat has no messages".into()));
         }
         let messages = chat.messages.iter().map(python::to_jinja).collect();
-        Ok(Self { template: tokenizer.template(!chat.tools.is_empty()), variables, messages })
+        Ok(Self { tokenizer, template: tokenizer.template(!chat.tools.is_empty()), variables, messages })
     }
 
     pub fn render_all(&self, add_generation_prompt: bool) -> Result<String> {

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
 const MAX_JSON_DEPTH: usize = 140;
@@ -42,7 +42,12 @@ pub(super) fn strftime(seconds: i64, format: &str) -> Result<String, Error> {
 }
 
 /// `json.dumps`, with `ensure_ascii` off unless asked for. Jinja's own filter would escape HTML and sort keys.
-fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+fn tojson(
+    state: &State,
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
     let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none()).map(|indent| {
         indent.as_str().map_or_else(|| " ".repeat(indent.as_usize().unwrap_or(0).min(64)), str::to_owned)
     });
@@ -54,12 +59,16 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
-    let mut dump = Dump { text: String::new(), indent, comma, colon, ensure_ascii, sort_keys };
+    let mut dump =
+        Dump { state, paid_bytes: 0, text: String::new(), indent, comma, colon, ensure_ascii, sort_keys };
     dump.value(value, 0)?;
     Ok(dump.text)
 }
 
-struct Dump {
+struct Dump<'a> {
+    state: &'a State<'a, 'a>,
+    /// How much of `text` has been charged to the template's fuel.
+    paid_bytes: usize,
     text: String,
     indent: Option<String>,
     comma: String,
@@ -68,11 +77,12 @@ struct Dump {
     sort_keys: bool,
 }
 
-impl Dump {
+impl Dump<'_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_JSON_DEPTH {
             return Err(invalid("tojson: the value is nested too deeply"));
         }
+        self.pay(0)?;
         match value.kind() {
             ValueKind::None => self.text.push_str("null"),
             ValueKind::Bool => self.text.push_str(if value.is_true() { "true" } else { "false" }),
@@ -85,9 +95,19 @@ impl Dump {
         Ok(())
     }
 
+    /// A list that holds itself twice over, 40 times, is small until it is written out.
+    fn pay(&mut self, coming_bytes: usize) -> Result<(), Error> {
+        let bytes = self.text.len() - std::mem::replace(&mut self.paid_bytes, self.text.len()) + coming_bytes;
+        self.state.consume_fuel(1 + bytes as u64 / 16)
+    }
+
     fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         let is_map = value.kind() == ValueKind::Map;
-        let mut items: Vec<_> = value.try_iter()?.collect();
+        let mut items = Vec::new();
+        for item in value.try_iter()? {
+            self.pay(0)?;
+            items.push(item);
+        }
         if is_map && self.sort_keys {
             items.sort();
         }
@@ -96,8 +116,11 @@ impl Dump {
             if at > 0 {
                 self.text.push_str(&self.comma);
             }
-            self.new_line(depth + 1);
+            self.new_line(depth + 1)?;
             if is_map {
+                if matches!(item.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
+                    return Err(invalid("tojson: a key must be text or a number"));
+                }
                 self.string(&item.to_string());
                 self.text.push_str(&self.colon);
                 self.value(&value.get_item(item)?, depth + 1)?;
@@ -106,17 +129,19 @@ impl Dump {
             }
         }
         if !items.is_empty() {
-            self.new_line(depth);
+            self.new_line(depth)?;
         }
         self.text.push(if is_map { '}' } else { ']' });
         Ok(())
     }
 
-    fn new_line(&mut self, depth: usize) {
+    fn new_line(&mut self, depth: usize) -> Result<(), Error> {
+        self.pay(self.indent.as_ref().map_or(0, |indent| indent.len() * depth))?;
         if let Some(indent) = &self.indent {
             self.text.push('\n');
             self.text.push_str(&indent.repeat(depth));
         }
+        Ok(())
     }
 
     fn string(&mut self, text: &str) {

@@ -61,8 +61,20 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     environment.set_fuel(Some(FUEL));
     environment.set_recursion_limit(MAX_RECURSION);
     python::install(&mut environment);
-    environment.add_template_owned("chat", source.to_owned())?;
+    environment.add_template_owned("chat", without_generation_tags(source))?;
     Ok(environment)
+}
+
+/// transformers' `{% generation %}` block marks an answer and writes its body. `with` writes it in the same way.
+fn without_generation_tags(source: &str) -> String {
+    let rename = |part: &str| {
+        let tag = part.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(['-', '+']).trim() {
+            "generation" | "endgeneration" => part.replacen("generation", "with", 1),
+            _ => part.to_owned(),
+        }
+    };
+    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }
 
 fn describe(error: &minijinja::Error) -> String {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, PostProcessorWrapper};
 
+use super::sentencepiece::Model;
 use super::words::Words;
 use super::{Core, Tokenizer};
 use crate::chat::{DEFAULT_TEMPLATE, Template};
@@ -16,6 +17,7 @@ use crate::error::InFile;
 use crate::{Error, Result, input};
 
 pub(super) const MAX_TOKENIZER_BYTES: usize = 128 << 20;
+const MAX_BINARY_BYTES: u64 = 32 << 20;
 const MAX_CONFIG_BYTES: usize = 16 << 20;
 const MAX_ID: usize = 1 << 24;
 
@@ -31,12 +33,40 @@ pub(super) struct Parts {
 }
 
 pub(super) fn load(path: &Path) -> Result<Tokenizer> {
-    let parts = read_parts(path.parent().unwrap_or(Path::new("")))?;
-    let json = input::read_to_string(path, MAX_TOKENIZER_BYTES)?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let (json, parts) = match path.extension().and_then(|extension| extension.to_str()) {
+        Some("bin") => convert(path, Model::from_llama2c, Parts::default())?,
+        Some("model") if path.ends_with("tokenizer.model") => {
+            convert(path, Model::from_protobuf, read_parts(folder)?)?
+        }
+        Some("model") => convert(path, Model::from_protobuf, Parts::default())?,
+        _ => (input::read_to_string(path, MAX_TOKENIZER_BYTES)?, read_parts(folder)?),
+    };
     assemble(json, parts).map_err(|error| match error {
         Error::Tokenizer(cause) => Error::file(path, format!("is not a usable tokenizer: {cause}")),
         other => other,
     })
+}
+
+/// Reads a SentencePiece model in one of its binary forms.
+fn convert(
+    path: &Path,
+    parse: fn(&[u8]) -> Result<Model, String>,
+    mut parts: Parts,
+) -> Result<(String, Parts)> {
+    if fs::metadata(path).in_file(path)?.len() > MAX_BINARY_BYTES {
+        return Err(Error::file(
+            path,
+            format!("is no tokenizer: the limit is {} MiB", MAX_BINARY_BYTES >> 20),
+        ));
+    }
+    let unusable = |cause| Error::file(path, format!("is not a usable tokenizer: {cause}"));
+    let model = parse(&fs::read(path).in_file(path)?).map_err(unusable)?;
+    // With no configuration beside it, this is llama2.c's tokenizer, whose stories end where the next one starts.
+    if parts.config.is_empty() && parts.listed_stops.is_empty() {
+        parts.listed_stops.extend(model.start_id());
+    }
+    Ok((model.into_json(&mut parts.config).map_err(unusable)?, parts))
 }
 
 fn read_object(path: &Path) -> Result<Map<String, Value>> {

@@ -3,8 +3,11 @@
 mod byte_level;
 mod decoder;
 mod folder;
+mod sentencepiece;
+mod train;
 mod words;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,7 +16,7 @@ use serde_json::{Map, Value};
 pub use decoder::Decoder;
 
 use crate::chat::{self, Template};
-use crate::{Chat, Error, Result};
+use crate::{Chat, Error, Files, OnProgress, Result};
 
 /// Turns text and chats into ids, and back, as transformers does. Cloning is cheap.
 #[derive(Clone)]
@@ -63,6 +66,12 @@ impl Tokenizer {
     /// The built-in tokenizer: ids 0 to 255 are bytes, 256 is `<|endoftext|>`, and three more open chat turns.
     pub fn bytes() -> Self {
         byte_level::tokenizer(&[]).expect("the built-in tokenizer is valid")
+    }
+
+    /// Trains a byte-level BPE tokenizer on text or rows, with the special tokens and chat template of
+    /// [`bytes`](Self::bytes). The same data gives the same tokenizer. Little text gives fewer than `vocab_size` ids.
+    pub fn train(files: &Files, vocab_size: usize, progress: OnProgress<'_>) -> Result<Self> {
+        train::train(files, vocab_size, progress)
     }
 
     /// Writes `tokenizer.json`, `tokenizer_config.json` and any `chat_template.jinja`, as transformers loads them.
@@ -141,7 +150,8 @@ impl Tokenizer {
 
     /// The token with which the chat template ends an answer.
     pub fn end_of_turn_id(&self) -> Option<u32> {
-        self.id(chat::end_marker(self).ok()?.trim())
+        let marker = chat::end_marker(self).ok()?;
+        self.id(self.core.added.iter().find(|&token| marker.ends_with(token) && !token.trim().is_empty())?)
     }
 
     /// The ids at which generation stops: the end token, the template's end-of-turn marker, and any others that
@@ -200,6 +210,29 @@ impl Tokenizer {
 
     pub(crate) fn added_tokens(&self) -> &[String] {
         &self.core.added
+    }
+
+    /// Whether `text` holds the spelling of a special token.
+    pub(crate) fn spells_special(&self, text: &str) -> bool {
+        let added = self.core.inner.get_added_vocabulary();
+        // Special tokens are in brackets, and most text has none.
+        text.contains(['<', '['])
+            && self.core.added.iter().any(|token| text.contains(token) && added.is_special_token(token))
+    }
+
+    /// The tokens with which the model already ends its texts, as far as its files tell.
+    pub(crate) fn learnt_stop_ids(&self) -> Vec<u32> {
+        let only_eos = self.listed_stops.is_empty() || self.templates.is_empty();
+        self.eos_id().filter(|_| only_eos).into_iter().chain(self.listed_stops.iter().copied()).collect()
+    }
+
+    /// The ids of `text`, and the bytes of it that each stands for.
+    pub(crate) fn encode_with_offsets(&self, text: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let encoding = self.core.inner.encode(text, false).map_err(Error::tokenizer)?;
+        Ok((
+            encoding.get_ids().to_vec(),
+            encoding.get_offsets().iter().map(|&(start, end)| start..end).collect(),
+        ))
     }
 
     /// The special tokens by the names that templates know them by, such as `eos_token`.

@@ -77,7 +77,7 @@ impl Words {
         let mut ids = Vec::with_capacity(text.len() / 3);
         let (bytes, mut start) = (text.as_bytes(), 0);
         for end in 1..=bytes.len() {
-            if end == bytes.len() || (bytes[end] == b' ' && bytes[end - 1].is_ascii_graphic()) {
+            if is_cut(bytes, end) {
                 let word = &text[start..end];
                 if start == 0 {
                     ids.extend(encode_whole(inner, word)?);
@@ -123,6 +123,11 @@ impl Cache {
             place => self.slots[*place as usize - 1] = slot,
         }
     }
+}
+
+/// Whether a word ends after `end` bytes, which must be at least 1.
+pub(super) fn is_cut(bytes: &[u8], end: usize) -> bool {
+    end == bytes.len() || (bytes[end] == b' ' && bytes[end - 1].is_ascii_graphic())
 }
 
 /// FNV-1a, folded.

@@ -1,0 +1,90 @@
+//! Finding the assistant's turns in a rendered chat, with no help from the template.
+//!
+//! Rendering longer and longer starts of the chat does not do: Qwen3's template, for one, writes a turn differently
+//! once another follows. Instead the whole chat is rendered again with a sentinel in place of one answer. What
+//! the two texts share, before and after, is not that answer. Nothing that a user wrote can pass for a marker.
+
+use std::ops::Range;
+
+use serde_json::json;
+
+use super::{Renderer, SENTINEL, python};
+use crate::{Error, Result};
+
+pub(crate) struct Answers<'a> {
+    renderer: &'a Renderer<'a>,
+    /// The whole chat, rendered.
+    text: &'a str,
+    /// What the template puts after a plain answer.
+    marker: &'a str,
+    /// What `add_generation_prompt` adds, once it is known.
+    prompt: Option<String>,
+    /// Where the last answer found ends.
+    done: usize,
+}
+
+impl<'a> Answers<'a> {
+    pub fn new(renderer: &'a Renderer<'a>, text: &'a str, marker: &'a str) -> Self {
+        Self { renderer, text, marker, prompt: None, done: 0 }
+    }
+
+    /// The bytes that the model itself must write for message `turn`: from the end of the generation prompt to the
+    /// end of the marker. Turns must be asked for in order.
+    pub fn find(&mut self, turn: usize) -> Result<Range<usize>> {
+        let span = self.by_sentinel(turn).or_else(|| self.by_prefix(turn));
+        let span =
+            span.filter(|span| self.done <= span.start && span.start <= span.end).ok_or_else(|| {
+                Error::Template(format!(
+                    "message {} is not in its output, or cannot be told from the rest",
+                    turn + 1
+                ))
+            })?;
+        self.done = span.end;
+        Ok(span)
+    }
+
+    fn by_sentinel(&mut self, turn: usize) -> Option<Range<usize>> {
+        let mut messages = self.renderer.messages.clone();
+        messages[turn] = python::to_jinja(&json!({"role": "assistant", "content": SENTINEL}));
+        let probe = self.renderer.render(&messages, false).ok()?;
+        let mut parts = probe.split(SENTINEL);
+        let (Some(before), Some(after), None) = (parts.next(), parts.next(), parts.next()) else {
+            return None;
+        };
+        // The marker itself may differ, as Llama 3's does after a tool call.
+        let rest = after.strip_prefix(self.marker).unwrap_or_else(|| self.after_added_token(after));
+        let end = self.text.strip_suffix(rest)?.len();
+        let start = shared_prefix(before, self.text);
+        // Between the generation prompt and the text may lie more that the model writes, such as `<think>`.
+        let prompt =
+            self.prompt.get_or_insert_with(|| generation_prompt(self.renderer, turn).unwrap_or_default());
+        let lead = self.text.get(self.done..start)?.rsplit_once(prompt.as_str()).map_or("", |(_, lead)| lead);
+        let is_in_turn = !self.marker.is_empty() && !lead.contains(self.marker);
+        Some(if is_in_turn { start - lead.len()..end } else { start..end })
+    }
+
+    /// For templates in which later turns depend on this one's tool calls.
+    fn by_prefix(&self, turn: usize) -> Option<Range<usize>> {
+        let messages = &self.renderer.messages;
+        let asked = self.renderer.render(&messages[..turn], true).ok()?;
+        let answered = self.renderer.render(&messages[..=turn], false).ok()?;
+        let span = shared_prefix(&asked, &answered)..answered.trim_end().len();
+        (!span.is_empty() && self.text.starts_with(answered.trim_end())).then_some(span)
+    }
+
+    fn after_added_token<'t>(&self, text: &'t str) -> &'t str {
+        let tokens = self.renderer.tokenizer.added_tokens();
+        tokens.iter().find_map(|token| text.trim_start().strip_prefix(token.as_str())).unwrap_or(text)
+    }
+}
+
+fn generation_prompt(renderer: &Renderer<'_>, turn: usize) -> Result<String> {
+    let messages = &renderer.messages[..turn];
+    let (without, with) = (renderer.render(messages, false)?, renderer.render(messages, true)?);
+    Ok(with[shared_prefix(&without, &with)..].to_owned())
+}
+
+/// The length in bytes of the characters that two texts start with.
+fn shared_prefix(a: &str, b: &str) -> usize {
+    a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())
+}

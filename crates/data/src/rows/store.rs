@@ -1,0 +1,191 @@
+//! Tokenized rows in mapped scratch files, and the counts taken while writing them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use super::encode::Encoded;
+use super::{Encoder, Form};
+use crate::chat::DEFAULT_TEMPLATE;
+use crate::dataset::{Prepared, Store};
+use crate::mapped::Scratch;
+use crate::progress::Meter;
+use crate::summary::NAMED;
+use crate::token_file::{Width, outside_vocabulary};
+use crate::{Error, Example, Files, Kind, Lengths, Options, Place, Result, Summary, Tokenizer, Warning};
+
+/// The bit of a stored id that marks a target.
+const TARGET: u32 = 1 << 31;
+
+pub(crate) struct Rows {
+    /// Every row's ids, as `u32`.
+    words: Mmap,
+    /// Where each row starts in `words`, and where the last ends, as `u64`.
+    borders: Mmap,
+    /// The most inputs in any row.
+    pub longest: usize,
+}
+
+impl Rows {
+    pub fn get(&self, index: usize) -> Example {
+        let border = |index: usize| u64::from_le_bytes(self.borders.as_chunks().0[index]) as usize;
+        let words = &self.words.as_chunks().0[border(index)..border(index + 1)];
+        let words = words.iter().map(|&word| u32::from_le_bytes(word));
+        let (ids, targets) = words.map(|word| (word & !TARGET, word & TARGET != 0)).unzip();
+        Example { ids, targets }
+    }
+}
+
+pub(crate) fn prepare(
+    files: &Files,
+    tokenizer: &Tokenizer,
+    options: &Options<'_>,
+    meter: &mut Meter<'_>,
+) -> Result<Prepared> {
+    let encoder = Encoder::new(tokenizer, options.seq_len);
+    let encode = |row| {
+        let encoded = encoder.encode(row)?;
+        match encoded.example.ids.iter().find(|&&id| id as usize >= options.vocab_size) {
+            Some(&id) => Err(format!("a token {}", outside_vocabulary(id, options.vocab_size))),
+            None => Ok(encoded),
+        }
+    };
+    let (mut words, mut borders, mut checksum) = (Scratch::new()?, Scratch::new()?, crc32fast::Hasher::new());
+    borders.write(&0_u64.to_le_bytes())?;
+    let mut tally = Tally::new(files, options.seq_len);
+    let warnings = super::for_each(files, meter, encode, |path, line, encoded| {
+        if tally.add(path, line, &encoded) {
+            let Example { ids, targets } = encoded.example;
+            let marked: Vec<_> =
+                ids.iter().zip(targets).map(|(id, target)| id | (TARGET * u32::from(target))).collect();
+            let (bytes, border) = (Width::U32.encode(&marked), tally.summary.tokens.to_le_bytes());
+            checksum.update(&bytes);
+            checksum.update(&border);
+            words.write(&bytes)?;
+            borders.write(&border)?;
+        }
+        Ok(())
+    })?;
+    let longest = tally.longest;
+    let mut summary = tally.finish(&files.origin)?;
+    summary.warnings.extend(warnings.into_iter().chain(encoder.warnings()));
+    let lacks_template = encoder.saw_chat() && tokenizer.chat_template().is_none();
+    Ok(Prepared {
+        store: Store::Rows(Rows { words: words.finish()?, borders: borders.finish()?, longest }),
+        seq_len: options.seq_len,
+        checksum: checksum.finalize(),
+        summary,
+        tokenizer: Some(if lacks_template {
+            tokenizer.with_chat_template(DEFAULT_TEMPLATE)
+        } else {
+            tokenizer.clone()
+        }),
+    })
+}
+
+/// Rows that share a trait: how many, and the first few.
+#[derive(Default)]
+pub(crate) struct Group {
+    pub rows: u64,
+    pub first: Vec<Place>,
+}
+
+impl Group {
+    pub fn add(&mut self, path: &Path, line: u64) {
+        self.rows += 1;
+        if self.first.len() < NAMED {
+            self.first.push(Place::new(path, line));
+        }
+    }
+}
+
+struct Tally {
+    summary: Summary,
+    seq_len: usize,
+    longest: usize,
+    /// How many rows have each length.
+    lengths: BTreeMap<usize, u64>,
+    cut: Group,
+    skipped: BTreeMap<String, Group>,
+    notes: BTreeMap<&'static str, Group>,
+}
+
+impl Tally {
+    fn new(files: &Files, seq_len: usize) -> Self {
+        Self {
+            summary: Summary::new(Kind::Rows, files.list.len(), files.warnings.clone()),
+            seq_len,
+            longest: 0,
+            lengths: BTreeMap::new(),
+            cut: Group::default(),
+            skipped: BTreeMap::new(),
+            notes: BTreeMap::new(),
+        }
+    }
+
+    /// Counts a row, and says whether it is kept.
+    fn add(&mut self, path: &Path, line: u64, row: &Encoded) -> bool {
+        *self.summary.forms.entry(row.form.name()).or_default() += 1;
+        *self.lengths.entry(row.length).or_default() += 1;
+        row.notes.iter().for_each(|&note| self.notes.entry(note).or_default().add(path, line));
+        let targets = row.example.target_count();
+        if targets == 0 {
+            let cause = match row.form {
+                _ if row.is_cut => {
+                    format!(
+                        "the prompt fills the sequence length of {}, leaving no answer; raise --seq-len",
+                        self.seq_len
+                    )
+                }
+                Form::Text | Form::Story => "the text is empty".into(),
+                _ => "there is no assistant turn to learn, or it is empty".into(),
+            };
+            self.skipped.entry(cause).or_default().add(path, line);
+            self.summary.skipped += 1;
+            return false;
+        }
+        if row.is_cut {
+            self.cut.add(path, line);
+        }
+        self.summary.examples += 1;
+        self.summary.tokens += row.example.ids.len() as u64;
+        self.summary.targets += targets as u64;
+        self.longest = self.longest.max(row.example.input_count());
+        true
+    }
+
+    fn finish(self, origin: &Path) -> Result<Summary> {
+        let Self { mut summary, seq_len, lengths, cut, skipped, notes, .. } = self;
+        let skipped =
+            skipped.into_iter().map(|(cause, Group { rows, first })| Warning::Skipped { rows, first, cause });
+        if summary.examples == 0 {
+            let causes: String = skipped.map(|warning| format!("; {warning}")).collect();
+            return Err(Error::file(origin, format!("has no rows to train on{causes}")));
+        }
+        let quantile = |share: f64| {
+            let mut left = (((summary.examples + summary.skipped) as f64 * share).ceil() as u64).max(1);
+            let reached = |&(_, &rows): &(&usize, &u64)| {
+                left = left.saturating_sub(rows);
+                left == 0
+            };
+            lengths.iter().find(reached).map_or(0, |(&length, _)| length)
+        };
+        let [min, median, p95, max] = [0.0, 0.5, 0.95, 1.0].map(quantile);
+        summary.lengths = Some(Lengths { min, median, p95, max });
+        summary.cut = cut.rows;
+        summary.warnings.extend(skipped);
+        if cut.rows > 0 {
+            summary.warnings.push(Warning::Cut {
+                rows: cut.rows,
+                first: cut.first,
+                seq_len,
+                needed: max - 1,
+            });
+        }
+        let noted =
+            |(note, Group { rows, first }): (&str, _)| Warning::Noted { rows, first, note: note.into() };
+        summary.warnings.extend(notes.into_iter().map(noted));
+        Ok(summary)
+    }
+}
