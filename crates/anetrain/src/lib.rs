@@ -1,1 +1,3 @@
 //! Pretrain and fine-tune Llama and Qwen models on the Apple Neural Engine.
+
+pub mod apple;

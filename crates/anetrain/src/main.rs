@@ -5,5 +5,6 @@
 mod cli;
 
 fn main() -> std::process::ExitCode {
+    anetrain::apple::serve_first_contact();
     cli::main()
 }

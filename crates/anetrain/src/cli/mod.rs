@@ -2,6 +2,7 @@
 //!
 //! Commands print through [`output`], and choose an exit status other than 1 through [`exit`].
 
+mod cache;
 mod completions;
 mod config;
 mod curve;
@@ -44,6 +45,7 @@ struct Cli {
 enum Command {
     Export(export::Args),
     Report(report::Args),
+    Cache(cache::Args),
     Completions(completions::Args),
 }
 
@@ -52,6 +54,7 @@ impl Command {
         match self {
             Self::Export(args) => export::run(args),
             Self::Report(args) => report::run(args),
+            Self::Cache(args) => cache::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }

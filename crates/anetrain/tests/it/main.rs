@@ -1,5 +1,6 @@
 //! The binary, run as a user runs it.
 
+mod cache;
 mod cli;
 mod common;
 mod report;

@@ -1,0 +1,127 @@
+//! The Mac around the Neural Engine: its chip, its system and its sleep. These interfaces are public.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::{fmt, io, ptr};
+
+use anetrain_ane::driver::Finding;
+use anetrain_ane::{Chip, DeviceInfo};
+use objc2::rc::autoreleasepool;
+use objc2::runtime::AnyObject;
+
+use crate::Route;
+use crate::objc::string;
+
+const ASSERTION_LEVEL_ON: u32 = 255;
+
+unsafe extern "C-unwind" {
+    fn sysctlbyname(
+        name: *const c_char,
+        value: *mut u8,
+        bytes: &mut usize,
+        new: *mut c_void,
+        new_bytes: usize,
+    ) -> i32;
+}
+
+#[cfg_attr(target_vendor = "apple", link(name = "IOKit", kind = "framework"))]
+unsafe extern "C-unwind" {
+    fn IOPMAssertionCreateWithName(kind: &AnyObject, level: u32, reason: &AnyObject, id: &mut u32) -> i32;
+    fn IOPMAssertionRelease(id: u32) -> i32;
+}
+
+pub(crate) struct Host {
+    /// Such as `Apple M4 Pro`.
+    chip_name: String,
+    /// Such as `macOS 15.5 (24F74)`.
+    os_build: String,
+}
+
+impl Host {
+    pub fn detect() -> Self {
+        let os_build = format!("macOS {} ({})", sysctl(c"kern.osproductversion"), sysctl(c"kern.osversion"));
+        Self { chip_name: sysctl(c"machdep.cpu.brand_string"), os_build }
+    }
+
+    fn chip(&self) -> Option<Chip> {
+        self.chip_name.split_whitespace().find_map(|word| word.parse().ok())
+    }
+
+    pub fn identity(&self, route: Route) -> String {
+        format!("apple {} {self} {route}", env!("CARGO_PKG_VERSION"))
+    }
+
+    pub fn describe(&self, route: Route) -> DeviceInfo {
+        DeviceInfo {
+            simulated: false,
+            chip: self.chip().unwrap_or(Chip::M1),
+            chip_name: self.chip_name.clone(),
+            os_build: self.os_build.clone(),
+            route: route.to_string(),
+            identity: self.identity(route),
+        }
+    }
+
+    /// Neither decides anything: whether the driver works here is for the probe to say.
+    pub fn findings(&self) -> Vec<Finding> {
+        let finding = |name: &str, expected: &str, observed| Finding {
+            topic: "system".into(),
+            name: name.into(),
+            expected: expected.into(),
+            observed,
+            ok: true,
+        };
+        let remark = if self.chip().is_some() { "" } else { ", which is not known and gets the M1's rules" };
+        vec![
+            finding("chip", "Apple M1 to M5", format!("{}{remark}", self.chip_name)),
+            finding("OS", "macOS 15 or later", self.os_build.clone()),
+        ]
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} with {}", self.chip_name, self.os_build)
+    }
+}
+
+fn sysctl(name: &CStr) -> String {
+    let mut value = [0; 256];
+    let mut bytes = value.len();
+    // SAFETY: the name is a C string, the buffer has room for `bytes`, and nothing is set.
+    let status = unsafe { sysctlbyname(name.as_ptr(), value.as_mut_ptr(), &mut bytes, ptr::null_mut(), 0) };
+    let text = CStr::from_bytes_until_nul(&value).ok().filter(|_| status == 0);
+    text.map_or("unknown".into(), |text| text.to_string_lossy().into_owned())
+}
+
+/// Keeps the system from sleeping for idleness until it is dropped. The display still sleeps, and so does a laptop
+/// whose lid is closed.
+#[derive(Debug)]
+#[must_use = "the system may sleep again once this is dropped"]
+pub struct Awake(u32);
+
+impl Awake {
+    /// `reason` is what `pmset -g assertions` shows.
+    pub fn new(reason: &str) -> io::Result<Self> {
+        let mut id = 0;
+        // SAFETY: an NSString is a CFString, and both live through the call.
+        let status = autoreleasepool(|_| unsafe {
+            IOPMAssertionCreateWithName(
+                &string("PreventUserIdleSystemSleep"),
+                ASSERTION_LEVEL_ON,
+                &string(reason),
+                &mut id,
+            )
+        });
+        match status {
+            0 => Ok(Self(id)),
+            _ => Err(io::Error::other(format!("cannot keep the system awake: IOKit returned {status:#x}"))),
+        }
+    }
+}
+
+impl Drop for Awake {
+    fn drop(&mut self) {
+        // SAFETY: this is the assertion that `new` made. Should this fail, it ends with the process.
+        unsafe { IOPMAssertionRelease(self.0) };
+    }
+}

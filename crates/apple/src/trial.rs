@@ -1,0 +1,188 @@
+//! The work that is done at first contact. It runs in the child process, and reports as it goes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use anetrain_ane::driver::{Access, Finding, Memory};
+use anetrain_ane::{Error, Port};
+use anetrain_mil::{Builder, DType};
+use serde::{Deserialize, Serialize};
+
+use crate::Route;
+use crate::framework::Framework;
+use crate::model::Model;
+use crate::program::{Bindings, Notices, Program};
+use crate::surface::IoSurface;
+
+/// The probe multiplies a `ROWS × INNER` matrix by an `INNER × COLUMNS` one.
+const ROWS: usize = 32;
+const INNER: usize = 64;
+const COLUMNS: usize = 128;
+
+/// What the child is to do. Each path is a folder of the store.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Job {
+    /// Verify the route's methods, run the [`probe_text`] and check its values, without and with a handler.
+    Probe { route: Route, source: PathBuf },
+    /// Compile and load the program, and evaluate it once.
+    Program { route: Route, source: PathBuf, with_handler: bool },
+    /// Make the system forget these programs, on both routes.
+    Purge { sources: Vec<PathBuf> },
+}
+
+/// What the child is busy with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Stage {
+    Open,
+    Compile,
+    Load,
+    Evaluate,
+    Handler,
+    Unload,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Open => "opening the framework",
+            Self::Compile => "compiling",
+            Self::Load => "loading",
+            Self::Evaluate => "evaluating",
+            Self::Handler => "evaluating with a completion handler",
+            Self::Unload => "unloading",
+        })
+    }
+}
+
+/// What the child says.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Event {
+    Stage(Stage),
+    Finding(Finding),
+    /// A folder that the parent must remove if the child dies.
+    Staging(PathBuf),
+    /// The last word.
+    Done(Result<(), String>),
+}
+
+/// A program that the system has never seen, so that it tests the compiler and not the cache.
+pub(crate) fn probe_text(unique: &str) -> String {
+    let builder = Builder::new();
+    let x = builder.input("i000", DType::Fp16, &[1, 1, ROWS, INNER]);
+    let y = builder.input("i001", DType::Fp16, &[1, 1, INNER, COLUMNS]);
+    let product = builder.matmul(x, y, false, false);
+    builder.finish(&[(&format!("probe_{unique}"), product)]).to_string()
+}
+
+impl Job {
+    /// Does the job. The last event is [`Event::Done`].
+    pub fn perform(&self, report: &dyn Fn(Event)) {
+        let outcome = match self {
+            Self::Probe { route, source } => probe(*route, source, report),
+            Self::Program { route, source, with_handler } => {
+                try_program(*route, source, *with_handler, report)
+            }
+            Self::Purge { sources } => {
+                let frameworks =
+                    Route::ALL.into_iter().filter_map(|route| Framework::open(route, &drop).ok());
+                frameworks.for_each(|framework| sources.iter().for_each(|source| purge(framework, source)));
+                Ok(())
+            }
+        };
+        report(Event::Done(outcome));
+    }
+}
+
+fn purge(framework: Framework, source: &Path) {
+    // A folder that gives no model was never compiled.
+    if let Ok(model) = Model::new(framework, source) {
+        model.purge();
+    }
+}
+
+fn try_program(
+    route: Route,
+    source: &Path,
+    with_handler: bool,
+    report: &dyn Fn(Event),
+) -> Result<(), String> {
+    let framework = Framework::open(route, &drop)?;
+    let program = Program::load(framework, source, Notices::default(), report)?;
+    report(Event::Stage(Stage::Evaluate));
+    let bindings = allocate(framework, &program).map_err(|error| error.to_string())?;
+    // SAFETY: the surfaces were made for these ports, and nothing else has them.
+    let evaluate = || unsafe { program.evaluate(&bindings, with_handler) };
+    // One passing error should not cost a program its place on the device.
+    evaluate().or_else(|_| evaluate())?;
+    report(Event::Stage(Stage::Unload));
+    Ok(())
+}
+
+fn probe(route: Route, source: &Path, report: &dyn Fn(Event)) -> Result<(), String> {
+    let framework = Framework::open(route, &|finding| report(Event::Finding(finding)))?;
+    let observed = framework.subtype().unwrap_or_else(|| "not given".into());
+    let (topic, name, expected) = ("system".into(), "engine".into(), "h13 to h17".into());
+    report(Event::Finding(Finding { topic, name, expected, observed, ok: true }));
+    let outcome = Program::load(framework, source, Notices::default(), report).and_then(|program| {
+        report(Event::Stage(Stage::Evaluate));
+        check_product(framework, &program, false)?;
+        report(Event::Stage(Stage::Handler));
+        if !framework.has_handler() {
+            return Err("requests take none on this system".into());
+        }
+        check_product(framework, &program, true)?;
+        report(Event::Stage(Stage::Unload));
+        Ok(())
+    });
+    purge(framework, source);
+    outcome
+}
+
+/// Multiplies small whole numbers, whose sums are exact in fp16 in any order.
+fn check_product(framework: Framework, program: &Program, with_handler: bool) -> Result<(), String> {
+    let x = Vec::from_iter((0..ROWS * INNER).map(|index| (index % 7) as f32 - 2.0));
+    let y = Vec::from_iter((0..INNER * COLUMNS).map(|index| (index % 5) as f32 - 1.0));
+    let sum =
+        |row: usize, column| (0..INNER).map(|k| x[row * INNER + k] * y[k * COLUMNS + column]).sum::<f32>();
+    let expected = Vec::from_iter((0..ROWS * COLUMNS).map(|index| sum(index / COLUMNS, index % COLUMNS)));
+
+    let ([_, _], [output]) = (&program.ports.inputs.ports[..], &program.ports.outputs.ports[..]) else {
+        return Err("the model reports other ports than the program has".into());
+    };
+    let bindings = allocate(framework, program).map_err(|error| error.to_string())?;
+    for (port, surface) in program.ports.inputs.ports.iter().zip(&bindings.inputs) {
+        let values = if port.name == "i000" { &x } else { &y };
+        if port.elements() != values.len() {
+            return Err(format!("the model reports the shape {:?} for `{}`", port.shape, port.name));
+        }
+        with_bytes(surface, |bytes| port.pack(values, bytes))?;
+    }
+    // SAFETY: the surfaces were made for these ports, and nothing else has them.
+    unsafe { program.evaluate(&bindings, with_handler) }?;
+    let observed = with_bytes(&bindings.outputs[0], |bytes| output.unpack(bytes))?;
+    // Near enough is good enough: the question is whether the route works, and not how the chip rounds.
+    let right =
+        expected.iter().zip(&observed).filter(|(expected, observed)| (*expected - *observed).abs() < 0.5);
+    match expected.len() - right.count() {
+        0 => Ok(()),
+        wrong => Err(format!("{wrong} of the {} values of a small matrix product are wrong", expected.len())),
+    }
+}
+
+fn allocate(framework: Framework, program: &Program) -> Result<Bindings, Error> {
+    let surfaces = |ports: &[Port]| -> Result<_, Error> {
+        ports.iter().map(|port| IoSurface::new(framework, port.bytes).map(Arc::new)).collect()
+    };
+    Ok(Bindings {
+        inputs: surfaces(&program.ports.inputs.ports)?,
+        outputs: surfaces(&program.ports.outputs.ports)?,
+    })
+}
+
+fn with_bytes<R>(surface: &IoSurface, action: impl FnOnce(&mut [u8]) -> R) -> Result<R, String> {
+    let address = surface.lock(Access::Write).map_err(|error| error.to_string())?;
+    // SAFETY: the surface is locked and has this many bytes, and the probe is its only user.
+    let result = action(unsafe { slice::from_raw_parts_mut(address.as_ptr(), surface.bytes()) });
+    surface.unlock(Access::Write).map(|()| result).map_err(|error| error.to_string())
+}

@@ -1,0 +1,135 @@
+//! Requests in flight, however completion handlers behave.
+
+use anetrain_ane::{Error, Surface};
+use anetrain_standin::{Config, Effect, Handler, Step};
+
+use super::*;
+
+/// Surfaces for a [`product`] that doubles its input, with the ports in binding order.
+fn doubling(device: &Device) -> (Program, Surface, Surface) {
+    let program = device.load(&product("y"), None).unwrap();
+    let [w, x] =
+        program.input_surfaces(&[("x", &ramp()), ("w", &diagonal(2.0))]).unwrap().try_into().unwrap();
+    (program, w, x)
+}
+
+fn new_outputs<const N: usize>(program: &Program) -> [Surface; N] {
+    std::array::from_fn(|_| program.output_surfaces().unwrap().remove(0))
+}
+
+fn values(program: &Program, surface: &Surface) -> Vec<f32> {
+    program.outputs()[0].unpack(&surface.read().unwrap())
+}
+
+/// Runs `test` on each route with each kind of handler that works, and with none.
+fn on_each_mac(test: impl Fn(&Mac, &Device)) {
+    let handlers = [Handler::ReturnsEarly, Handler::Blocks, Handler::Late];
+    let configs = handlers.map(|handler| Config { handler, ..Config::default() });
+    let without = Config { missing: vec!["setCompletionHandler:".into()], ..Config::default() };
+    for config in configs.iter().chain([&without]) {
+        for (route, _) in ROUTES {
+            let mac = Mac::boot(config.clone());
+            test(&mac, &open(&mac, Some(route)));
+            mac.assert_clean();
+        }
+    }
+}
+
+#[test]
+fn two_requests_are_in_flight_and_no_more() {
+    on_each_mac(|mac, device| {
+        let (program, w, x) = doubling(device);
+        let outputs = new_outputs::<4>(&program);
+        mac.strike_next(Step::Evaluate, Effect::Hang);
+        let pending = outputs.each_ref().map(|y| program.submit(&[&w, &x], &[y]).unwrap());
+        mac.wait_for_in_flight(2);
+        mac.release_hung_calls();
+        pending.into_iter().for_each(|request| request.wait().unwrap());
+        outputs.iter().for_each(|y| assert_eq!(values(&program, y), scaled(ramp(), 2.0)));
+        assert_eq!(mac.census().most_in_flight, 2);
+    });
+}
+
+#[test]
+fn a_chain_of_requests_runs_in_order() {
+    on_each_mac(|mac, device| {
+        let (program, w, x) = doubling(device);
+        let [y] = new_outputs(&program);
+        let pair = [&x, &y];
+        let submit = |turn: usize| program.submit(&[&w, pair[turn % 2]], &[pair[(turn + 1) % 2]]).unwrap();
+        Vec::from_iter((0..8).map(submit)).into_iter().rev().for_each(|request| request.wait().unwrap());
+        assert_eq!(values(&program, &x), scaled(ramp(), 256.0));
+        assert_eq!(mac.census().most_in_flight, 1);
+    });
+}
+
+#[test]
+fn a_failed_evaluation_gives_its_reason_and_the_next_works() {
+    on_each_mac(|mac, device| {
+        let program = device.load(&product("y"), None).unwrap();
+        for (effect, reason) in
+            [(Effect::Error("status=0x1d".into()), "status=0x1d"), (Effect::Mute, "no reason")]
+        {
+            mac.strike_next(Step::Evaluate, effect);
+            let error = check(&program).unwrap_err();
+            assert!(matches!(error, Error::Evaluate(_)));
+            assert_says(error, &[reason]);
+            check(&program).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_handler_that_is_never_called_is_not_used() {
+    let mac = Mac::boot(Config { handler: Handler::Ignored, ..Config::default() });
+    let mut options = options(&mac, None);
+    options.call_limit = 2 * SHORT_LIMIT;
+    let device = anetrain_apple::open(options).unwrap();
+    assert_eq!(device.info().route, "_ANEClient");
+    assert_says(device.take_notices().join("\n"), &["without completion handlers", "hung"]);
+    try_product(&device, "y").unwrap();
+    drop(device);
+    mac.assert_clean();
+}
+
+#[test]
+fn a_hung_evaluation_ends_the_use_of_the_device_and_of_its_output() {
+    let mac = Mac::boot(Config::default());
+    let mut options = options(&mac, None);
+    options.call_limit = 2 * SHORT_LIMIT;
+    let device = anetrain_apple::open(options).unwrap();
+    let (program, w, x) = doubling(&device);
+    let [y, z] = new_outputs(&program);
+    mac.strike_next(Step::Evaluate, Effect::Hang);
+    let (hung, queued) =
+        (program.submit(&[&w, &x], &[&y]).unwrap(), program.submit(&[&w, &y], &[&z]).unwrap());
+    assert_says(hung.wait().unwrap_err(), &["did not answer"]);
+    assert_says(queued.wait().unwrap_err(), &["did not answer"]);
+    assert!(y.read().is_err() && z.read().is_ok() && x.read().is_ok());
+    assert!(matches!(check(&program), Err(Error::Evaluate(_))));
+    assert!(matches!(device.load(&product("other"), None), Err(Error::Unavailable(_))));
+
+    // Should the device wake up after all, everything is freed.
+    drop((device, program, w, x, y, z));
+    mac.release_hung_calls();
+    while !mac.census().objects.is_empty() {
+        std::thread::yield_now();
+    }
+    mac.assert_clean();
+}
+
+#[test]
+fn a_program_that_slows_down_is_reported_and_reloaded() {
+    let mac = Mac::boot(Config { handler: Handler::Blocks, ..Config::default() });
+    let device = open(&mac, None);
+    let (program, w, x) = doubling(&device);
+    let [y] = new_outputs(&program);
+    let evaluate = |count| (0..count).for_each(|_| program.submit(&[&w, &x], &[&y]).unwrap().wait().unwrap());
+    evaluate(255);
+    mac.strike_next(Step::Evaluate, Effect::Slow(8));
+    evaluate(258);
+    assert_says(device.take_notices().join("\n"), &["slowed from", "reloaded"]);
+    assert_eq!(values(&program, &y), scaled(ramp(), 2.0));
+    drop((device, program, w, x, y));
+    mac.assert_clean();
+}

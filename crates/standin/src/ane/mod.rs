@@ -1,0 +1,50 @@
+//! The private classes of AppleNeuralEngine.framework.
+//!
+//! Selectors, encodings and behaviour follow published class dumps, decompiled listings and the projects that
+//! docs/apple-driver.md credits. None was read from a Mac.
+
+mod client;
+mod daemon;
+mod in_memory;
+mod request;
+
+use crate::foundation::{ErrorSlot, Failure, string};
+use crate::mac::System;
+use crate::object::{Id, classes};
+use crate::runtime::{Table, methods};
+
+classes! { DEVICE_INFO = "_ANEDeviceInfo" }
+
+const DOMAIN: &str = "com.apple.appleneuralengine";
+
+/// How a call ends. The framework sometimes fails without an NSError.
+type Outcome<T = ()> = Result<T, Option<Failure>>;
+
+fn fail<T>(code: isize, description: impl Into<String>) -> Outcome<T> {
+    Err(Some(Failure::new(DOMAIN, code, description)))
+}
+
+/// Turns an outcome into a BOOL and an autoreleased NSError.
+fn report(outcome: Outcome, slot: ErrorSlot) -> bool {
+    if let (Err(Some(failure)), Some(slot)) = (&outcome, slot) {
+        *slot = failure.to_object().autorelease();
+    }
+    outcome.is_ok()
+}
+
+fn check_qos(qos: u32) {
+    if qos > 63 {
+        System::current().misuse(format!("{qos} is not a quality of service"));
+    }
+}
+
+pub(crate) fn install(table: &mut Table) {
+    client::install(table);
+    in_memory::install(table);
+    request::install(table);
+    methods! { table, DEVICE_INFO;
+        "+aneSubType" "@16@0:8" |_| -> Id {
+            string(&format!("h{}", 13 + System::current().config.profile.chip as u8)).autorelease()
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The C interface of an Objective-C runtime: the part that objc2 uses in its GNUstep mode.
+//!
+//! There is no subclassing below `NSObject`, and there are no weak references or exceptions.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char};
+use std::sync::{LazyLock, Mutex};
+
+use crate::foundation::NS_OBJECT;
+use crate::mac::{System, lock};
+use crate::object::{Id, Object};
+use crate::{ane, foundation, metal};
+
+/// A selector is its interned name.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Selector(&'static &'static CStr);
+
+pub(crate) struct Method {
+    selector: String,
+    encoding: CString,
+    /// The encoding on a system that lists the selector in `Config::widened`.
+    widened: CString,
+    function: usize,
+}
+
+/// Every method, by class and by its name with `+` or `-` in front.
+#[derive(Default)]
+pub(crate) struct Table {
+    classes: HashMap<&'static CStr, &'static Object>,
+    methods: HashMap<(&'static CStr, String), Method>,
+}
+
+impl Table {
+    /// `encoding` is spelt as on arm64 macOS. There BOOL is `B`; in objc2's GNUstep mode it is `C`.
+    pub fn add(&mut self, class: &'static Object, name: &str, encoding: &str, function: usize) {
+        let encoding = encoding.replace('B', "C");
+        let widened = encoding.replace('I', "Q");
+        let [encoding, widened] = [encoding, widened].map(|text| CString::new(text).expect("no zero byte"));
+        self.classes.insert(class.name(), class);
+        let method = Method { selector: name[1..].into(), encoding, widened, function };
+        self.methods.insert((class.name(), name.into()), method);
+    }
+}
+
+/// Adds methods to a class. Each is its name, its type encoding, and a function of the receiver and arguments.
+macro_rules! methods {
+    ($table:expr, $class:expr; $(
+        $name:literal $encoding:literal |$this:pat_param $(, $argument:ident: $type:ty)*| -> $result:ty $body:block
+    )*) => {$({
+        extern "C-unwind" fn method(
+            $this: $crate::object::Id,
+            _: $crate::runtime::Selector
+            $(, $argument: $type)*
+        ) -> $result $body
+        $table.add(&$class, $name, $encoding, method as *const () as usize);
+    })*};
+}
+pub(crate) use methods;
+
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let mut table = Table::default();
+    foundation::install(&mut table);
+    ane::install(&mut table);
+    metal::install(&mut table);
+    table
+});
+
+thread_local! {
+    static POOLS: RefCell<Vec<Vec<Id>>> = const { RefCell::new(Vec::new()) };
+}
+
+fn is_missing(name: &str) -> bool {
+    System::current().config.missing.iter().any(|missing| missing == name)
+}
+
+/// Runs `action` inside an autorelease pool, as the framework's own threads do.
+pub(crate) fn with_pool(action: impl FnOnce()) {
+    let pool = objc_autoreleasePoolPush();
+    action();
+    objc_autoreleasePoolPop(pool);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn sel_registerName(name: *const c_char) -> Selector {
+    static NAMES: Mutex<Vec<Selector>> = Mutex::new(Vec::new());
+    // SAFETY: the caller passes a C string.
+    let name = unsafe { CStr::from_ptr(name) };
+    let mut names = lock(&NAMES);
+    if let Some(known) = names.iter().find(|known| *known.0 == name) {
+        return *known;
+    }
+    let selector = Selector(Box::leak(Box::new(&*Box::leak(Box::<CStr>::from(name)))));
+    names.push(selector);
+    selector
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn sel_getName(selector: Selector) -> *const c_char {
+    selector.0.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn sel_isEqual(a: Selector, b: Selector) -> bool {
+    a.0 == b.0
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn objc_getClass(name: *const c_char) -> Id {
+    // SAFETY: the caller passes a C string.
+    let name = unsafe { CStr::from_ptr(name) };
+    Id(TABLE.classes.get(name).copied().filter(|_| !is_missing(&name.to_string_lossy())))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn object_getClass(object: Id) -> Id {
+    Id(object.0.map(Object::class))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn class_getName(class: &'static Object) -> *const c_char {
+    class.name().as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn class_getSuperclass(class: &'static Object) -> Id {
+    Id((class.name() != NS_OBJECT.name()).then_some(&NS_OBJECT))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn class_isMetaClass(class: &'static Object) -> bool {
+    class.is_metaclass()
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn class_getInstanceMethod(
+    class: &'static Object,
+    selector: Selector,
+) -> Option<&'static Method> {
+    let selector = selector.0.to_string_lossy();
+    let name = format!("{}{selector}", if class.is_metaclass() { '+' } else { '-' });
+    let find = |class: &Object| TABLE.methods.get(&(class.name(), name.clone()));
+    find(class).or_else(|| find(&NS_OBJECT)).filter(|_| !is_missing(&selector))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn method_getName(method: &Method) -> Selector {
+    let name = CString::new(method.selector.as_str()).expect("no zero byte");
+    // SAFETY: `name` is a C string.
+    unsafe { sel_registerName(name.as_ptr()) }
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn method_getTypeEncoding(method: &Method) -> *const c_char {
+    let is_widened = System::current().config.widened.contains(&method.selector);
+    if is_widened { &method.widened } else { &method.encoding }.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn objc_msg_lookup(receiver: &'static Object, selector: Selector) -> usize {
+    Id(Some(receiver)).assert_alive();
+    let method = class_getInstanceMethod(receiver.class(), selector);
+    method
+        .unwrap_or_else(|| panic!("unrecognized selector {:?} sent to {:?}", selector.0, receiver.name()))
+        .function
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn objc_retain(object: Id) -> Id {
+    object.retain().into_id()
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn objc_retainAutoreleasedReturnValue(object: Id) -> Id {
+    objc_retain(object)
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn objc_release(object: Id) {
+    object.release();
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C-unwind" fn objc_autorelease(object: Id) -> Id {
+    if POOLS.with_borrow_mut(|pools| pools.last_mut().map(|pool| pool.push(object))).is_none() {
+        System::current().misuse(format!("{:?} was autoreleased with no pool", object.0.map(Object::name)));
+    }
+    object
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn objc_autoreleasePoolPush() -> usize {
+    POOLS.with_borrow_mut(|pools| {
+        pools.push(Vec::new());
+        pools.len()
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn objc_autoreleasePoolPop(depth: usize) {
+    POOLS.with_borrow_mut(|pools| pools.split_off(depth - 1)).into_iter().flatten().for_each(Id::release);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::foundation::string;
+    use crate::{Config, Mac};
+
+    #[test]
+    fn a_pool_releases_what_it_holds() {
+        let mac = Mac::boot(Config::default());
+        with_pool(|| {
+            string("pooled").autorelease();
+            assert_eq!(mac.census().objects["NSString"], 1);
+        });
+        mac.assert_clean();
+    }
+
+    #[test]
+    #[should_panic(expected = "NSString")]
+    fn a_leak_is_caught() {
+        let mac = Mac::boot(Config::default());
+        string("leaked").into_id();
+        mac.assert_clean();
+    }
+
+    #[test]
+    #[should_panic(expected = "autoreleased with no pool")]
+    fn a_missing_pool_is_caught() {
+        let mac = Mac::boot(Config::default());
+        string("stray").autorelease();
+        mac.assert_clean();
+    }
+
+    #[test]
+    #[should_panic(expected = "use of a released")]
+    fn a_second_release_is_caught() {
+        let _mac = Mac::boot(Config::default());
+        let object = string("twice").into_id();
+        object.release();
+        object.release();
+    }
+}
