@@ -2,12 +2,29 @@
 //!
 //! A [`Device`] loads MIL text as a [`Program`] and allocates [`Surface`]s, which are bound to the program's
 //! [`Port`]s for each evaluation. A Mac and the simulator get the same text and the same bytes.
+//! [`doctor`] finds out how a device behaves, and [`bench`](mod@bench) how fast it is.
+//!
+//! ```
+//! use anetrain_ane::{Chip, Device};
+//! use anetrain_mil::{Builder, DType};
+//!
+//! let b = Builder::new();
+//! let x = b.input("x", DType::Fp16, &[1, 1, 64, 64]);
+//! let text = b.finish(&[("y", b.matmul(x, x, false, false))]).to_string();
+//!
+//! let program = Device::simulator(Chip::M1.into(), Vec::new()).load(&text, None)?;
+//! assert_eq!(program.run(&[("x", &[2.0; 4096])])?["y"][0], 256.0);
+//! // The engine's sums overflow at half of fp16's range, and it does not say so.
+//! assert_eq!(program.run(&[("x", &[23.0; 4096])])?["y"][0], f32::INFINITY);
+//! # Ok::<(), anetrain_ane::Error>(())
+//! ```
 
+pub mod bench;
 mod cache;
 mod device;
+pub mod doctor;
 pub mod driver;
 mod error;
-#[cfg(test)]
 mod noise;
 mod port;
 mod program;

@@ -1,6 +1,6 @@
 //! The simulated compiler: what it refuses, and what it makes of the rest.
 
-use anetrain_mil::{self as mil, Typed};
+use anetrain_mil::{self as mil, Diagnostic, Severity, Typed};
 
 use super::lower::Lowering;
 use super::plan::Plan;
@@ -21,7 +21,7 @@ pub fn compile(core: &Core, text: &str, weights: Option<&[u8]>) -> Result<Compil
     profile.verify().map_err(|why| Error::Usage(format!("bad chip profile: {why}")))?;
     let program: mil::Program =
         text.parse().map_err(|error: mil::Error| Error::Compile(error.to_string()))?;
-    refusals(&program, profile).map_err(Error::Compile)?;
+    refusals(&program, weights, profile).map_err(Error::Compile)?;
     let function = program.main().ok_or_else(|| Error::Compile("it has no function".into()))?;
     let typed = Typed::new(function).map_err(|error| Error::Compile(error.to_string()))?;
     for mil::Value { name, ty, .. } in &typed.values {
@@ -52,11 +52,32 @@ fn fits(bytes: usize, what: &str) -> Result<()> {
     Ok(())
 }
 
-fn refusals(program: &mil::Program, profile: &Profile) -> std::result::Result<(), String> {
+/// What the rule checker finds against this chip, and then the ops that the profile refuses.
+fn refusals(
+    program: &mil::Program,
+    weights: Option<&[u8]>,
+    profile: &Profile,
+) -> std::result::Result<(), String> {
+    let mut findings = mil::check_all_chips(program);
+    if let (Some(path), Some(bytes)) = (program.weight_paths().first(), weights) {
+        findings.extend(mil::check_weights(program, path, bytes));
+    }
+    findings.retain(|finding| refuses(profile, finding));
+    match findings.as_slice() {
+        [] => {}
+        [only] => return Err(only.to_string()),
+        [first, rest @ ..] => return Err(format!("{first}, and {} more", rest.len())),
+    }
     let mut statements = program.functions.iter().flat_map(|function| &function.body.statements);
     if let Some(statement) = statements.find(|statement| profile.refused_ops.contains(&statement.op)) {
         let (line, op) = (statement.span.line, &statement.op);
         return Err(format!("line {line}: this simulated {:?} is set to refuse `{op}`", profile.chip));
     }
     Ok(())
+}
+
+fn refuses(profile: &Profile, finding: &Diagnostic) -> bool {
+    let is_among = |numbers: &[u8]| finding.rule.is_some_and(|rule| numbers.contains(&rule.number));
+    let is_reported = finding.severity == Severity::Refused && finding.chips.contains(&profile.chip);
+    is_among(&profile.enforced_rules) || is_reported && !is_among(&profile.waived_rules)
 }

@@ -37,11 +37,10 @@ impl FromStr for Fault {
 
 /// A fault on an op that cannot occur would rehearse nothing, and say nothing about it.
 fn known(op: String) -> Result<String, String> {
-    let ops = Simulator::ops();
-    if ops.contains(&op.as_str()) {
+    if Simulator::has(&op) {
         return Ok(op);
     }
-    Err(format!("the simulator has no MIL op `{op}`; it has {}", ops.join(", ")))
+    Err(format!("the simulator has no MIL op `{op}`; it has {}", Simulator::ops().join(", ")))
 }
 
 impl fmt::Display for Fault {

@@ -3,7 +3,7 @@
 //! The knots are not published. A table here is the exact function plus the error of a straight line over each
 //! of 32 equal segments, scaled so that the worst is the reported figure. Functions with no figure are exact.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI, TAU};
 
 use anetrain_mil::{DType, GeluMode, Op, Unary};
 
@@ -69,15 +69,15 @@ fn unary(function: Unary, roughness: f64) -> Curve {
         Unary::Square => Box::new(|x| x * x),
         Unary::Identity => Box::new(|x| x),
         Unary::Abs => Box::new(f64::abs),
-        Unary::Atan => Box::new(f64::atan),
+        Unary::Atan => Box::new(move |x| x.atan() + near_zero(x.abs() - 1.0, 0.04 * roughness)),
         Unary::Ceil => Box::new(f64::ceil),
-        Unary::Cos => Box::new(f64::cos),
+        Unary::Cos => Box::new(move |x| x.cos() + near_seam(x, 0.12 * roughness)),
         Unary::Erf => Box::new(erf),
         Unary::Exp => Box::new(f64::exp),
         Unary::Exp2 => Box::new(f64::exp2),
         Unary::Floor => Box::new(f64::floor),
         Unary::Round => Box::new(f64::round_ties_even),
-        Unary::Sin => Box::new(f64::sin),
+        Unary::Sin => Box::new(move |x| x.sin() + near_seam(x, 0.12 * roughness)),
         Unary::Sqrt => Box::new(f64::sqrt),
     }
 }
@@ -99,6 +99,11 @@ fn tabled(exact: impl Fn(f64) -> f64 + Copy + 'static, reach: f64, worst: f64) -
 /// An error of `size` at zero that fades away from it.
 fn near_zero(x: f64, size: f64) -> f64 {
     size * (1.0 - 8.0 * x.abs()).max(0.0)
+}
+
+/// An error of `size` at each odd multiple of pi, which stands for the unpublished seams of range reduction.
+fn near_seam(x: f64, size: f64) -> f64 {
+    near_zero(x.rem_euclid(TAU) - PI, size)
 }
 
 fn sigmoid(x: f64) -> f64 {

@@ -31,6 +31,8 @@ pub struct Lowering<'a> {
     offset_slices: HashMap<ValueId, (Slice, Tensor)>,
     /// Weights that were baked in as int8 (R41).
     baked_int8: HashSet<ValueId>,
+    /// Results of `floor`, `ceil` and `round`, with their operands (R40).
+    roundings: HashMap<ValueId, (Unary, Tensor)>,
 }
 
 impl<'a> Lowering<'a> {
@@ -41,8 +43,19 @@ impl<'a> Lowering<'a> {
         weights: Option<&'a [u8]>,
     ) -> Self {
         let (profile, planner) = (&core.profile, Planner::new(core.numerics));
-        let (tensors, offset_slices, baked_int8) = Default::default();
-        Self { core, profile, function, typed, weights, planner, tensors, offset_slices, baked_int8 }
+        let (tensors, offset_slices, baked_int8, roundings) = Default::default();
+        Self {
+            core,
+            profile,
+            function,
+            typed,
+            weights,
+            planner,
+            tensors,
+            offset_slices,
+            baked_int8,
+            roundings,
+        }
     }
 
     /// `inputs` and `outputs` are in binding order.
@@ -106,7 +119,10 @@ impl<'a> Lowering<'a> {
                 Ok(x.clone())
             }
             Op::Binary(_) if ty.dtype.int_range().is_some() => Err(format!("{} on {}", lacking(), ty.dtype)),
-            Op::Binary(function) => self.binary(*function, x, &operands[1]),
+            Op::Binary(function) => match self.misfused(step, &operands) {
+                Some(misfused) => misfused,
+                None => self.binary(*function, x, &operands[1]),
+            },
             Op::Select => {
                 let views = [0, 1, 2].map(|index| View::broadcast(&operands[index].shape, &ty.shape));
                 Ok(self.planner.apply(Kernel::Select(views), &Vec::from_iter(&operands), &ty.shape))
@@ -157,6 +173,10 @@ impl<'a> Lowering<'a> {
             Op::Reshape(_) | Op::Transpose(_) => self.baked_int8.contains(&step.operands[0]),
             Op::Slice(slice) if is_offset(slice) => {
                 self.offset_slices.insert(step.result, (slice.clone(), x.clone()));
+                false
+            }
+            Op::Unary(function @ (Unary::Floor | Unary::Ceil | Unary::Round)) => {
+                self.roundings.insert(step.result, (*function, x.clone()));
                 false
             }
             _ => false,
@@ -283,6 +303,20 @@ impl<'a> Lowering<'a> {
             *operand = self.exact_slice(&slice, &x);
         }
         operands
+    }
+
+    /// R40. The report says only that the fusion is wrong; here the scalar multiplies before the rounding.
+    fn misfused(&mut self, step: &Step, operands: &[Tensor]) -> Option<Lowered> {
+        if step.op != Op::Binary(mil::Binary::Mul) {
+            return None;
+        }
+        let side = (0..2).find(|&side| matches!(self.planner.known(&operands[1 - side]), Some([_])))?;
+        let (function, x) = self.roundings.get(&step.operands[side])?.clone();
+        if self.planner.known(&x).is_some() {
+            return None;
+        }
+        let scaled = self.planner.binary(Binary::Mul, &x, &operands[1 - side]);
+        Some(self.lookup(Function::Of(Op::Unary(function)), &scaled))
     }
 
     fn reduce(&mut self, kind: Reduce, x: &Tensor, axes: &[usize]) -> Lowered {

@@ -84,6 +84,10 @@ impl Simulator {
         ops
     }
 
+    pub(crate) fn has(op: &str) -> bool {
+        Self::ops().contains(&op)
+    }
+
     /// Compiles the function `main`, or else the first. The program counts as loaded until it is dropped.
     pub fn compile(&self, text: &str, weights: Option<&[u8]>) -> Result<SimProgram> {
         let compiled = compile::compile(&self.0, text, weights)?;

@@ -1,8 +1,9 @@
 //! Everything in which one simulated chip differs from another.
 
+use anetrain_mil::Rule;
 use serde::{Deserialize, Serialize};
 
-use crate::{Chip, ROW_ALIGN_BYTES};
+use crate::{Chip, ROW_ALIGN_BYTES, Simulator};
 
 /// The largest magnitude that survives the narrow paths of R20 and R41.
 pub(crate) const NARROW_LIMIT: f64 = 4094.0;
@@ -101,7 +102,13 @@ impl Profile {
         if !(0.0..=1.0).contains(&self.sigmoid_error) {
             return Err(format!("`sigmoid_error` must lie between 0 and 1, not {}", self.sigmoid_error));
         }
-        Ok(())
+        if let Some(op) = self.refused_ops.iter().chain(&self.corrupt_ops).find(|op| !Simulator::has(op)) {
+            return Err(format!("the simulator has no MIL op `{op}`"));
+        }
+        match self.enforced_rules.iter().chain(&self.waived_rules).find(|&&n| Rule::numbered(n).is_none()) {
+            Some(number) => Err(format!("there is no rule R{number}")),
+            None => Ok(()),
+        }
     }
 }
 

@@ -3,9 +3,11 @@
 //! Commands print through [`output`], and choose an exit status other than 1 through [`exit`].
 
 mod cache;
+mod bench;
 mod completions;
 mod config;
 mod curve;
+mod device;
 mod exit;
 mod export;
 mod format;
@@ -44,6 +46,7 @@ struct Cli {
 #[allow(clippy::large_enum_variant, reason = "one value exists, once")]
 enum Command {
     Export(export::Args),
+    Bench(bench::Args),
     Report(report::Args),
     Cache(cache::Args),
     Completions(completions::Args),
@@ -53,6 +56,7 @@ impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Export(args) => export::run(args),
+            Self::Bench(args) => bench::run(args),
             Self::Report(args) => report::run(args),
             Self::Cache(args) => cache::run(args),
             Self::Completions(args) => completions::run(args),

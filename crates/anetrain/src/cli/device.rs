@@ -1,0 +1,321 @@
+//! The flags that choose a device, which every command that runs a model or a program shares.
+
+#![allow(dead_code)]
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anetrain::device::{self, Choice, Opened};
+use anetrain_ane::{Cache, Chip, Device, Fault, Profile, doctor};
+use anetrain_engine::{Options, Rung};
+use anyhow::{Context, anyhow, ensure};
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::{Deserialize, Serialize};
+
+use super::exit::usage;
+use super::output;
+
+/// A report is some 20 kB.
+const MOST_PROFILE_BYTES: u64 = 4_000_000;
+const HEADING: &str = "Device";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    /// The Neural Engine where there is one, else the CPU
+    #[default]
+    Auto,
+    /// The Neural Engine; fails rather than run with nothing on it
+    Ane,
+    /// A simulator of the Neural Engine, which runs on any machine
+    Sim,
+    /// The CPU alone, in fp32
+    Cpu,
+}
+
+// The flags of a command that runs programs of its own. A doc comment here would become the command's help.
+#[derive(Clone, Debug, Default, PartialEq, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
+#[serde(default)]
+pub struct Target {
+    /// Where to run [default: auto]
+    #[arg(long, value_enum, ignore_case = true, help_heading = HEADING)]
+    device: Option<Kind>,
+    /// The chip to simulate [default: m1, the strictest]
+    #[arg(long, ignore_case = true, value_parser = chip(), help_heading = HEADING)]
+    chip: Option<Chip>,
+    /// Simulate the Mac on which `anetrain doctor --json` wrote this file
+    #[arg(long, value_name = "FILE", conflicts_with = "chip", help_heading = HEADING)]
+    chip_profile: Option<PathBuf>,
+    /// Rehearse a failure in the simulator: refuse:OP, corrupt:OP or fail:N; may be repeated
+    #[arg(long, value_name = "FAULT", value_delimiter = ',', value_parser = fault, help_heading = HEADING)]
+    sim_fault: Vec<String>,
+    /// CPU threads [default: all cores]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = HEADING)]
+    threads: Option<u16>,
+}
+
+// The flags of a command that runs a model through the engine.
+#[derive(Clone, Debug, Default, PartialEq, clap::Args, Serialize, Deserialize)]
+#[group(skip)]
+#[serde(default)]
+pub struct Args {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub target: Target,
+    /// The most that one program holds: whole blocks, or one matrix product [default: block]
+    #[arg(long, ignore_case = true, value_parser = rung(), help_heading = HEADING)]
+    pub rung: Option<Rung>,
+}
+
+fn chip() -> impl TypedValueParser<Value = Chip> {
+    PossibleValuesParser::new(Chip::ALL.map(Chip::name)).try_map(|name| name.parse())
+}
+
+fn rung() -> impl TypedValueParser<Value = Rung> {
+    let named = |name: String| if name.eq_ignore_ascii_case("block") { Rung::Block } else { Rung::Matmul };
+    PossibleValuesParser::new(["block", "matmul"]).map(named)
+}
+
+fn fault(text: &str) -> Result<String, String> {
+    text.parse().map(|fault: Fault| fault.to_string())
+}
+
+/// `ane`, `sim` or `cpu`, as `--device` spells what is in use.
+pub fn name(device: Option<&Device>) -> &'static str {
+    match device.map(Device::info) {
+        None => "cpu",
+        Some(info) if info.simulated => "sim",
+        Some(_) => "ane",
+    }
+}
+
+impl Target {
+    fn kind(&self) -> Kind {
+        self.device.unwrap_or_default()
+    }
+
+    /// The first flag given that only the simulator takes.
+    fn simulator_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--chip", self.chip.is_some()),
+            ("--chip-profile", self.chip_profile.is_some()),
+            ("--sim-fault", !self.sim_fault.is_empty()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
+    fn profile(&self) -> anyhow::Result<Profile> {
+        match &self.chip_profile {
+            Some(path) => read_profile(path).with_context(|| format!("--chip-profile {}", path.display())),
+            None => Ok(self.chip.unwrap_or_default().into()),
+        }
+    }
+
+    /// Checks the flags as for `kind`, and sizes the pool of threads.
+    fn choice(&self, kind: Kind) -> anyhow::Result<Choice> {
+        if let (Some(flag), false) = (self.simulator_flag(), kind == Kind::Sim) {
+            return Err(usage(format!("{flag} applies only to the simulator; use it with --device sim")));
+        }
+        self.start_threads()?;
+        Ok(match kind {
+            Kind::Auto => Choice::Auto,
+            Kind::Ane => Choice::Ane,
+            Kind::Cpu => Choice::Cpu,
+            Kind::Sim => {
+                let faults = self.sim_fault.iter().map(|fault| fault.parse().map_err(usage));
+                Choice::Sim { faults: faults.collect::<Result<_, _>>()?, profile: self.profile()? }
+            }
+        })
+    }
+
+    fn start_threads(&self) -> anyhow::Result<()> {
+        let Some(threads) = self.threads.map(usize::from) else { return Ok(()) };
+        match rayon::ThreadPoolBuilder::new().num_threads(threads).build_global() {
+            Err(error) if rayon::current_num_threads() != threads => {
+                Err(anyhow!(error).context(format!("cannot start {threads} threads")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The device of a command that the CPU cannot serve, or why this machine has none.
+    pub fn open_device(&self, command: &str) -> anyhow::Result<anetrain_ane::Result<Device>> {
+        self.refuse_cpu(command)?;
+        Ok(match self.choice(self.kind())? {
+            Choice::Sim { profile, faults } => Ok(Device::simulator(profile, faults)),
+            _ => device::neural_engine(),
+        })
+    }
+
+    /// The device for a user's own program. The simulator's flags imply it, and `auto` falls back to it.
+    pub fn open_or_simulate(&self) -> anyhow::Result<Device> {
+        let is_implied = self.device.is_none() && self.simulator_flag().is_some();
+        let target = Self { device: if is_implied { Some(Kind::Sim) } else { self.device }, ..self.clone() };
+        let device = match target.open_device("a MIL program")? {
+            Err(error) if target.kind() == Kind::Auto => {
+                output::note(&error);
+                Device::simulator(Profile::default(), Vec::new())
+            }
+            opened => opened?,
+        };
+        if self.kind() == Kind::Auto {
+            output::note(format!("device: {} ({})", name(Some(&device)), device.info()));
+        }
+        Ok(device)
+    }
+
+    fn refuse_cpu(&self, command: &str) -> anyhow::Result<()> {
+        if self.kind() == Kind::Cpu {
+            return Err(usage(format!("{command} needs --device ane or --device sim, not --device cpu")));
+        }
+        Ok(())
+    }
+}
+
+fn read_profile(path: &Path) -> anyhow::Result<Profile> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MOST_PROFILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MOST_PROFILE_BYTES, "the file is over 4 MB, too large for a report");
+    // What matters in a report is ASCII, so dropping the marks and the zero bytes also decodes UTF-16.
+    bytes.retain(|byte| byte.is_ascii() && *byte != 0);
+    Ok(doctor::read_profile(&String::from_utf8_lossy(&bytes))?)
+}
+
+impl Args {
+    pub fn is_auto(&self) -> bool {
+        self.target.kind() == Kind::Auto
+    }
+
+    /// Checks the flags, opens the device and says what `auto` chose. `None` is the CPU.
+    pub fn open(&self) -> anyhow::Result<(Option<Device>, Options)> {
+        let (Opened { device, fallback, .. }, options) = self.opened()?;
+        match (&device, fallback) {
+            (Some(device), _) if self.is_auto() => output::note(format!("device: ane ({})", device.info())),
+            // Only on a Mac is the CPU a surprise.
+            (_, Some(why)) if cfg!(target_os = "macos") => output::warn(format!("device: cpu ({why})")),
+            (_, Some(why)) => output::note(format!("device: cpu ({why})")),
+            _ => {}
+        }
+        if device.is_none() && self.rung.is_some() {
+            output::warn("--rung has no effect, since everything runs on the CPU");
+        }
+        Ok((device, options))
+    }
+
+    /// As [`Args::open`], for a process that leaves the talking to another.
+    pub fn open_quietly(&self) -> anyhow::Result<(Option<Device>, Options)> {
+        self.opened().map(|(opened, options)| (opened.device, options))
+    }
+
+    fn opened(&self) -> anyhow::Result<(Opened, Options)> {
+        let options = self.options()?;
+        let opened = device::open(self.target.choice(self.target.kind())?);
+        Ok((opened.map_err(|error| anyhow!("{error}; use --device sim or --device cpu"))?, options))
+    }
+
+    pub fn options(&self) -> anyhow::Result<Options> {
+        if self.rung.is_some() && self.target.kind() == Kind::Cpu {
+            return Err(usage("--rung applies to the Neural Engine and the simulator, not to --device cpu"));
+        }
+        let mut options = Options::default();
+        options.rung = self.rung.unwrap_or_default();
+        options.require_ane = self.target.kind() == Kind::Ane;
+        options.cache_dir = Cache::default_folder();
+        Ok(options)
+    }
+
+    /// The chip to plan for, or `None` for the CPU. Nothing is opened, so any machine can plan for any chip.
+    pub fn planned(&self) -> anyhow::Result<(Option<Chip>, Options)> {
+        let Target { chip_profile, sim_fault, threads, .. } = &self.target;
+        let running = [
+            ("--chip-profile", chip_profile.is_some()),
+            ("--sim-fault", !sim_fault.is_empty()),
+            ("--threads", threads.is_some()),
+        ];
+        if let Some((flag, _)) = running.iter().find(|(_, is_given)| *is_given) {
+            return Err(usage(format!(
+                "{flag} does not change a plan; it applies to `doctor --model` and to runs"
+            )));
+        }
+        let chip = match (self.target.kind(), self.target.chip) {
+            (Kind::Cpu, Some(_)) => return Err(usage("--chip does not apply to --device cpu")),
+            (Kind::Cpu, None) => None,
+            (_, chip) => Some(chip.unwrap_or_default()),
+        };
+        Ok((chip, self.options()?))
+    }
+
+    /// The flags as a run keeps them.
+    pub fn saved(&self) -> serde_json::Value {
+        let mut saved = self.clone();
+        let path = &mut saved.target.chip_profile;
+        *path = path.take().map(|path| std::path::absolute(&path).unwrap_or(path));
+        // Only a path that is not Unicode fails, and a lossy one gives a clear error on resuming.
+        *path = path.take().map(|path| path.to_string_lossy().into_owned().into());
+        serde_json::to_value(saved).unwrap_or_default()
+    }
+
+    /// These flags, and those of a saved run that they do not replace or rule out.
+    pub fn or_saved(&self, saved: &serde_json::Value) -> anyhow::Result<Self> {
+        let saved = Option::<Self>::deserialize(saved).context("the run's saved device flags are damaged")?;
+        let Self { target: old, rung } = saved.unwrap_or_default();
+        let mut args = self.clone();
+        let new = &mut args.target;
+        (new.device, new.threads) = (new.device.or(old.device), new.threads.or(old.threads));
+        if new.kind() == Kind::Sim {
+            if new.chip.is_none() && new.chip_profile.is_none() {
+                (new.chip, new.chip_profile) = (old.chip, old.chip_profile);
+            }
+            if new.sim_fault.is_empty() {
+                new.sim_fault = old.sim_fault;
+            }
+        }
+        if new.kind() != Kind::Cpu {
+            args.rung = args.rung.or(rung);
+        }
+        Ok(args)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn parsed(flags: &str) -> Args {
+        #[derive(Parser)]
+        struct Command {
+            #[command(flatten)]
+            args: Args,
+        }
+        Command::parse_from(["anetrain"].into_iter().chain(flags.split_whitespace())).args
+    }
+
+    #[test]
+    fn a_resumed_run_keeps_the_flags_that_still_apply() {
+        let first = "--device sim --chip m4 --sim-fault refuse:softmax --rung matmul --threads 3";
+        let resumed = |flags| parsed(flags).or_saved(&parsed(first).saved()).unwrap();
+        assert_eq!(resumed(""), parsed(first));
+        assert_eq!(resumed("--chip M2"), parsed(&first.replace("m4", "m2")));
+        assert_eq!(resumed("--device ane"), parsed("--device ane --rung matmul --threads 3"));
+        assert_eq!(resumed("--device cpu --threads 1"), parsed("--device cpu --threads 1"));
+        assert_eq!(parsed("").or_saved(&serde_json::Value::Null).unwrap(), parsed(""));
+    }
+
+    #[test]
+    fn a_plan_needs_no_device_and_takes_no_fault() {
+        let chip = |flags| parsed(flags).planned().map(|(chip, _)| chip).ok();
+        assert_eq!(
+            [chip(""), chip("--chip m5"), chip("--device cpu")],
+            [Some(Chip::M1), Some(Chip::M5), None].map(Some)
+        );
+        assert_eq!(
+            [chip("--sim-fault fail:1"), chip("--device cpu --chip m1"), chip("--device cpu --rung block")],
+            [None; 3]
+        );
+    }
+}
