@@ -11,10 +11,9 @@
 //! # Ok::<(), anetrain_ane::Error>(())
 //! ```
 
-mod elsewhere;
-
-use anetrain_ane::driver::Finding;
 use anetrain_ane::{Chip, Device, Fault, Profile, Result};
+
+use crate::apple;
 
 /// Which device to open.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -56,11 +55,11 @@ pub struct Opened {
 /// Opens a device. Only [`Choice::Ane`] can fail.
 pub fn open(choice: Choice) -> Result<Opened> {
     let (device, fallback) = match choice {
-        Choice::Auto => match neural_engine() {
+        Choice::Auto => match apple::open() {
             Ok(device) => (Some(device), None),
             Err(error) => (None, Some(error.to_string())),
         },
-        Choice::Ane => (Some(neural_engine()?), None),
+        Choice::Ane => (Some(apple::open()?), None),
         Choice::Sim { profile, faults } => (Some(Device::simulator(profile, faults)), None),
         Choice::Cpu => (None, None),
     };
@@ -69,10 +68,5 @@ pub fn open(choice: Choice) -> Result<Opened> {
 
 /// This machine's Neural Engine, or an error that says what is missing.
 pub fn neural_engine() -> Result<Device> {
-    elsewhere::open()
-}
-
-/// What this machine has of the things that the Neural Engine needs, whether or not it can be opened.
-pub fn survey() -> Vec<Finding> {
-    elsewhere::survey()
+    apple::open()
 }

@@ -2,8 +2,8 @@
 //!
 //! Commands print through [`output`], and choose an exit status other than 1 through [`exit`].
 
-mod cache;
 mod bench;
+mod cache;
 mod completions;
 mod config;
 mod curve;
