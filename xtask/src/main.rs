@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 mod compare;
+mod coreml;
 mod display;
+mod fuzz_mil;
 mod mpi;
 pub mod tools;
 
@@ -13,6 +15,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about = "Checks and chores that need more than `cargo test`")]
 enum Task {
+    /// Have coremltools judge the emitted programs, the weight files and the simulator's ops
+    Coreml(coreml::Args),
+    /// Feed mutated MIL text and weight files to the parser, the checker and the simulator
+    FuzzMil(fuzz_mil::Args),
     /// Read a run's events with TensorBoard, and its report with Chromium
     Display,
     /// Train under mpirun on loopback, and compare with one process
@@ -23,6 +29,8 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Coreml(args) => coreml::run(&args),
+        Task::FuzzMil(args) => fuzz_mil::run(&args),
         Task::Display => display::run(),
         Task::Mpi(args) => mpi::run(&args),
         Task::Tools(args) => tools::install(&args),

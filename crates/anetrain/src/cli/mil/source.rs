@@ -1,0 +1,91 @@
+//! A MIL file as it lies on disk, with its weight files.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anetrain_mil::{Chip, Diagnostic, Program, check_all_chips, check_weights, limits};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::cli::{exit, format};
+
+/// The engine addresses 3.5 GiB, so no larger file of weights or values can be of use.
+pub const MAX_DATA_BYTES: u64 = 4 << 30;
+
+pub struct Source {
+    pub path: PathBuf,
+    /// Without a byte-order mark, and with `\n` for every line end.
+    pub text: String,
+}
+
+impl Source {
+    /// Reads a file, or the `model.mil` of a folder such as an `.mlmodelc`.
+    pub fn read(path: &Path) -> Result<Self> {
+        let is_package = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("mlpackage") || it.eq_ignore_ascii_case("mlmodel"));
+        ensure!(!is_package, "{} holds no MIL text; `xcrun coremlcompiler compile` makes an .mlmodelc that does", path.display());
+        let path = if path.is_dir() { path.join("model.mil") } else { path.to_owned() };
+        let text = decode(read(&path, limits::TEXT_BYTES as u64)?).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\u{1a}']);
+        Ok(Self { path, text: text.replace("\r\n", "\n").replace('\r', "\n") })
+    }
+
+    /// Each weight file that the program names, with where it should lie. `given` stands in for the only one.
+    pub fn weight_files<'a>(&self, program: &'a Program, given: Option<&Path>) -> Result<Vec<(&'a str, PathBuf)>> {
+        let written = program.weight_paths();
+        if given.is_some() && written.len() != 1 {
+            let (path, count) = (self.path.display(), written.len());
+            return Err(exit::usage(format!("--weights stands for a program's one weight file, but {path} names {count}")));
+        }
+        let folder = self.path.parent().unwrap_or(Path::new(""));
+        let resolve = |written: &str| folder.join(written.strip_prefix("@model_path/").unwrap_or(written));
+        Ok(written.into_iter().map(|written| (written, given.map_or_else(|| resolve(written), Path::to_owned))).collect())
+    }
+}
+
+/// Everything that the checker finds in a program and its weights, on one chip or on any, in the order of the text.
+pub fn findings(program: &Program, weights: &[(&str, Vec<u8>)], chip: Option<Chip>) -> Vec<Diagnostic> {
+    let mut found = check_all_chips(program);
+    found.extend(weights.iter().flat_map(|(written, bytes)| check_weights(program, written, bytes)));
+    found.retain(|finding| chip.is_none_or(|chip| finding.chips.contains(&chip)));
+    found.sort_by_key(|finding| finding.span.line);
+    found
+}
+
+/// The bytes of a file or a pipe, unless there are more than `limit`.
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let within = |bytes: u64| {
+        ensure!(bytes <= limit, "it is larger than the limit of {} MiB", format::count(limit >> 20));
+        Ok(())
+    };
+    let read = || -> Result<_> {
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        within(file.metadata()?.len())?;
+        file.take(limit + 1).read_to_end(&mut bytes)?;
+        within(bytes.len() as u64).map(|()| bytes)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// A weight file. The text chooses its path, so anything but a plain file is refused.
+pub fn read_weights(path: &Path) -> Result<Vec<u8>> {
+    ensure!(path.is_file(), "the weight file {} is missing; name it with --weights", path.display());
+    read(path, MAX_DATA_BYTES)
+}
+
+/// UTF-8, or UTF-16 with its byte-order mark.
+fn decode(bytes: Vec<u8>) -> Result<String> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => match String::from_utf8(bytes) {
+            Ok(text) => return Ok(text),
+            Err(error) => {
+                let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                bail!("line {} is not UTF-8 text", before.split(|&byte| byte == b'\n').count());
+            }
+        },
+    };
+    let (units, odd) = bytes.as_chunks();
+    let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>());
+    text.ok().filter(|_| odd.is_empty()).context("it starts as UTF-16 text but does not go on so")
+}
