@@ -56,15 +56,27 @@ pub enum Error {
         /// The cause.
         source: io::Error,
     },
-    /// The ranks could not talk to each other.
-    #[error("the ranks lost contact: {0}")]
+    /// Another rank failed, or could not be reached.
+    #[error("among the ranks: {0}")]
     Group(#[source] GroupError),
     /// A model or an adapter could not be read or written.
     #[error(transparent)]
     Model(#[from] anetrain_models::Error),
     /// The data or a tokenizer could not be read.
     #[error(transparent)]
-    Data(#[from] anetrain_data::Error),
+    Data(anetrain_data::Error),
+    /// A graph could not be planned or run.
+    #[error(transparent)]
+    Engine(#[from] anetrain_engine::Error),
+}
+
+impl From<anetrain_data::Error> for Error {
+    fn from(error: anetrain_data::Error) -> Self {
+        match error {
+            anetrain_data::Error::Interrupted => Self::Interrupted,
+            other => Self::Data(other),
+        }
+    }
 }
 
 impl Error {

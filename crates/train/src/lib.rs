@@ -4,6 +4,7 @@
 
 mod error;
 mod event;
+mod generate;
 mod group;
 mod int8;
 mod open;
@@ -13,6 +14,7 @@ mod watch;
 
 pub use error::{Error, Result};
 pub use event::{Event, Outcome, Progress, Sample, SaveReason, Saved, Summary, Unit, Update, Validation};
+pub use generate::{Generation, Generator, Race, Sampling, Stop, prompt_ids};
 pub use group::{Alone, Group, GroupError};
 pub use int8::{Calibration, Int8Report};
 pub use open::Opened;

@@ -67,5 +67,7 @@ pub fn cancellable<T>(work: impl FnOnce(&AtomicBool) -> T) -> T {
 /// Ends the process as interrupted, from any thread.
 fn quit() -> ! {
     output::erase_picture();
+    // `chat` may be editing a line.
+    let _ = ratatui::crossterm::terminal::disable_raw_mode();
     low_level::exit(exit::INTERRUPTED.into())
 }

@@ -174,7 +174,8 @@ pub(crate) fn sample(
 ) -> Result<String> {
     let (scales, mut cache) = (engine.scales(), Cache::default());
     let mut decoding = Decoding { engine, model, tokenizer, cache: &mut cache };
-    let generation = decoding.generate(prompt, &Sampling::greedy(max_tokens), &mut |_| ControlFlow::Continue(()));
+    let generation =
+        decoding.generate(prompt, &Sampling::greedy(max_tokens), &mut |_| ControlFlow::Continue(()));
     cache.release(engine);
     engine.set_scales(scales);
     Ok(generation?.text)
@@ -210,11 +211,15 @@ impl Decoding<'_> {
             return Err(Error::Mismatch("the prompt is empty, and the tokenizer has no start token".into()));
         }
         if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
-            return Err(Error::Mismatch(format!("the prompt has token {id}, but the model has only {vocab}")));
+            return Err(Error::Mismatch(format!(
+                "the prompt has token {id}, but the model has only {vocab}"
+            )));
         }
         if prompt.len() > context {
             let tokens = prompt.len();
-            return Err(Error::Mismatch(format!("the prompt has {tokens} tokens, but the model's context is {context}")));
+            return Err(Error::Mismatch(format!(
+                "the prompt has {tokens} tokens, but the model's context is {context}"
+            )));
         }
         let tokens = (prompt.len() + sampling.max_tokens.min(HEADROOM)).min(context);
         self.cache.reserve(self.engine, self.model, tokens)

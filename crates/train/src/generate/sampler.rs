@@ -58,7 +58,9 @@ impl Sampler {
 
     pub fn pick(&mut self, logits: &[f32]) -> Result<u32> {
         if !logits.iter().all(|logit| logit.is_finite()) {
-            return Err(Error::Diverged("the model's logits are not finite, so its weights are broken".into()));
+            return Err(Error::Diverged(
+                "the model's logits are not finite, so its weights are broken".into(),
+            ));
         }
         let best = (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best });
         if self.sampling.temperature == 0.0 {
@@ -115,7 +117,8 @@ mod tests {
         let mut sampler = Sampler::new(&Sampling { temperature, top_k, top_p, ..Sampling::greedy(1) });
         let mut shares = [0.0; 4];
         for _ in 0..DRAWS {
-            shares[sampler.pick(&[0.1, 0.4, 0.2, 0.3].map(f32::ln)).unwrap() as usize] += 1.0 / f64::from(DRAWS);
+            shares[sampler.pick(&[0.1, 0.4, 0.2, 0.3].map(f32::ln)).unwrap() as usize] +=
+                1.0 / f64::from(DRAWS);
         }
         // Four standard deviations, and nothing at all for a token that is cut.
         let close = |(share, expected): (&f64, f64)| (share - expected).abs() <= expected.min(0.02);

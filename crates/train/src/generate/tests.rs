@@ -118,7 +118,10 @@ fn an_earlier_prompt_leaves_no_trace() {
     let mut used = generator(&model);
     generate(&mut used, &prompt, &sampling);
     prompt[20] += 1;
-    assert_eq!(generate(&mut used, &prompt, &sampling).ids, generate(&mut generator(&model), &prompt, &sampling).ids);
+    assert_eq!(
+        generate(&mut used, &prompt, &sampling).ids,
+        generate(&mut generator(&model), &prompt, &sampling).ids
+    );
 }
 
 #[test]
@@ -128,7 +131,8 @@ fn the_context_bounds_prompt_and_continuation() {
     let (context, endless) = (generator.context(), Sampling::greedy(usize::MAX));
     let generation = generate(&mut generator, &tokens(context - 2, &model), &endless);
     assert_eq!((generation.ids.len(), generation.stop), (3, Stop::Context));
-    for (prompt, message) in [(tokens(context + 1, &model), "context"), (vec![], "empty"), (vec![160], "160")] {
+    for (prompt, message) in [(tokens(context + 1, &model), "context"), (vec![], "empty"), (vec![160], "160")]
+    {
         assert!(generator.prepare(&prompt, &endless).unwrap_err().to_string().contains(message));
     }
 }
@@ -136,7 +140,8 @@ fn the_context_bounds_prompt_and_continuation() {
 #[test]
 fn a_long_prompt_can_be_cancelled() {
     let model = open("qwen3-lora");
-    let cancelled = generator(&model).generate(&tokens(300, &model), &Sampling::greedy(5), |_| ControlFlow::Break(()));
+    let cancelled =
+        generator(&model).generate(&tokens(300, &model), &Sampling::greedy(5), |_| ControlFlow::Break(()));
     assert!(matches!(cancelled, Ok(Generation { stop: Stop::Cancelled, ids, .. }) if ids.is_empty()));
 }
 
@@ -145,7 +150,8 @@ fn the_winner_of_the_race_decodes() {
     let (model, device) = (open("qwen3-lora"), sim(vec![]));
     let params = model.load(Tuning::Frozen, 0).unwrap();
     let on_device = |params| Engine::new(params, Some(device.clone()), Options::default());
-    let (mut faster, race) = Generator::on_faster(params, on_device, model.clone(), Tokenizer::bytes(), drop).unwrap();
+    let (mut faster, race) =
+        Generator::on_faster(params, on_device, model.clone(), Tokenizer::bytes(), drop).unwrap();
     let before = device.counters().dispatches;
     assert_eq!(generate(&mut faster, &tokens(5, &model), &Sampling::greedy(3)).ids.len(), 3);
     assert!(before > 0);

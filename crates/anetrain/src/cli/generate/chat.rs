@@ -4,9 +4,11 @@ use std::io::{self, BufRead, IsTerminal, Read};
 
 use anetrain_data::Chat;
 use anyhow::Context;
+use inquire::ui::{RenderConfig, Styled};
+use inquire::{InquireError, Text};
 
 use super::session::{self, Session};
-use super::{MOST_INPUT_BYTES, as_text};
+use super::{MOST_INPUT_BYTES, as_text, check_size};
 use crate::cli::{exit, output};
 
 const EXAMPLES: &str = "\
@@ -32,8 +34,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let mut sampling = args.session.sampling(args.max_tokens)?;
-    let mut session = Session::open(&args.session, true)?;
-    let typed = io::stdin().is_terminal();
+    let (mut session, _) = Session::open(&args.session, |tokenizer| {
+        args.session.warn_of_template(tokenizer);
+        Ok(Vec::new())
+    })?;
+    let typed = io::stdin().is_terminal() && output::is_interactive();
     output::note(format!("chatting on {}", session.device));
     if typed {
         output::note(HELP);
@@ -90,20 +95,30 @@ fn with_turn(chat: &Chat, turn: &str, session: &Session, max_tokens: usize) -> a
 fn read_turn(typed: bool) -> anyhow::Result<Option<String>> {
     let mut turn = String::new();
     loop {
-        if typed {
-            output::to_stderr(if turn.is_empty() { "\n> " } else { "  " });
-        }
-        let mut line = Vec::new();
-        let room = (MOST_INPUT_BYTES + 1).saturating_sub(turn.len() as u64);
-        io::stdin().lock().take(room).read_until(b'\n', &mut line).context("cannot read standard input")?;
-        if line.is_empty() {
-            if typed {
-                output::to_stderr("\n");
-            }
-            return Ok(Some(turn).filter(|turn| !turn.is_empty()));
-        }
-        let line = as_text(&line)?;
+        let line = if typed { edit_line(turn.is_empty())? } else { read_line(turn.len())? };
+        let Some(line) = line else { return Ok(Some(turn).filter(|turn| !turn.is_empty())) };
         let Some(start) = line.strip_suffix('\\') else { return Ok(Some(turn + &line)) };
         turn = turn + start + "\n";
+    }
+}
+
+fn read_line(held_bytes: usize) -> anyhow::Result<Option<String>> {
+    let mut line = Vec::new();
+    let mut input = io::stdin().lock().take(MOST_INPUT_BYTES + 1);
+    let read = input.read_until(b'\n', &mut line).context("cannot read standard input")?;
+    check_size(held_bytes + read)?;
+    (read > 0).then(|| as_text(&line)).transpose()
+}
+
+/// The terminal's own editing would drop what is pasted beyond 1,024 bytes on macOS, and knows no arrow keys.
+fn edit_line(first: bool) -> anyhow::Result<Option<String>> {
+    if first {
+        output::to_stderr("\n");
+    }
+    let mark = Styled::new(if first { ">" } else { " " });
+    let look = RenderConfig::empty().with_prompt_prefix(mark).with_answered_prompt_prefix(mark);
+    match Text::new("").with_render_config(look.with_canceled_prompt_indicator("".into())).prompt_skippable() {
+        Err(InquireError::OperationInterrupted) => Err(exit::interrupted("interrupted")),
+        line => line.context("cannot read from the terminal"),
     }
 }

@@ -5,7 +5,7 @@ mod session;
 
 use std::io::Read;
 
-use anetrain_train::{Generation, Stop, prompt_ids};
+use anetrain_train::{Generation, Int8Report, Stop, prompt_ids};
 use anyhow::{Context, ensure};
 use serde::Serialize;
 
@@ -27,7 +27,7 @@ const MOST_INPUT_BYTES: u64 = 16_000_000;
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The text to continue; `-` reads standard input [default: begin a new text]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["chat", "system", "no_think"])]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "chat")]
     prompt: Option<String>,
     /// One user turn, sent through the model's chat template; `-` reads standard input
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -49,6 +49,8 @@ struct Report<'a> {
     prompt_tokens: usize,
     seed: u64,
     device: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    int8: Option<&'a Int8Report>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -60,18 +62,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some("-") => read_input()?,
         text => text.unwrap_or_default().to_owned(),
     };
-    let mut session = Session::open(&args.session, args.chat.is_some())?;
-    let prompt = if args.chat.is_some() {
+    let (mut session, prompt) = Session::open(&args.session, |tokenizer| {
+        if args.chat.is_none() {
+            return Ok(prompt_ids(tokenizer, &text)?);
+        }
+        args.session.warn_of_template(tokenizer);
         let mut chat = args.session.new_chat();
         chat.push("user", &text);
-        session.tokenizer().encode_chat(&chat, true)?
-    } else {
-        prompt_ids(session.tokenizer(), &text)?
-    };
+        Ok(tokenizer.encode_chat(&chat, true)?)
+    })?;
     let generation = &session.generate(&prompt, &sampling, !args.json)?;
     if args.json {
-        let (seed, device) = (sampling.seed, session.device);
-        output::json(&Report { generation, prompt_tokens: prompt.len(), seed, device })?;
+        let (seed, device, int8) = (sampling.seed, session.device, session.int8.as_ref());
+        output::json(&Report { generation, prompt_tokens: prompt.len(), seed, device, int8 })?;
     }
     if generation.stop == Stop::Cancelled {
         return if output::is_closed() { Ok(()) } else { Err(exit::interrupted("interrupted")) };
@@ -87,12 +90,17 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 fn read_input() -> anyhow::Result<String> {
     let mut input = Vec::new();
     std::io::stdin().take(MOST_INPUT_BYTES + 1).read_to_end(&mut input).context("cannot read standard input")?;
+    check_size(input.len())?;
     as_text(&input)
+}
+
+fn check_size(size: usize) -> anyhow::Result<()> {
+    ensure!(size as u64 <= MOST_INPUT_BYTES, "the input is over {}", bytes(MOST_INPUT_BYTES));
+    Ok(())
 }
 
 /// What was read from standard input, without the line end that an editor or `echo` puts last.
 fn as_text(input: &[u8]) -> anyhow::Result<String> {
-    ensure!(input.len() as u64 <= MOST_INPUT_BYTES, "the input is over {}", bytes(MOST_INPUT_BYTES));
     let text = str::from_utf8(input).ok().filter(|text| !text.contains('\0'));
     let text = text.context("standard input is not UTF-8 text")?.replace("\r\n", "\n");
     Ok(text.strip_suffix('\n').unwrap_or(&text).trim_start_matches('\u{feff}').to_owned())

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering;
 
 use anetrain_data::{Chat, Tokenizer};
 use anetrain_engine::Engine;
-use anetrain_train::{Generation, Generator, Sampling, Stop};
+use anetrain_train::{Generation, Generator, Int8Report, Sampling, Stop};
 
 use crate::cli::format::number;
 use crate::cli::progress::View;
-use crate::cli::{device, interrupt, output, source};
+use crate::cli::{device, int8, interrupt, output, source};
 
 #[derive(clap::Args)]
 #[group(id = "session")]
@@ -38,6 +38,8 @@ pub struct Args {
     stop: Vec<String>,
     #[command(flatten)]
     source: source::Args,
+    #[command(flatten)]
+    int8: int8::Args,
     #[command(flatten)]
     device: device::Args,
 }
@@ -69,7 +71,7 @@ impl Args {
         chat
     }
 
-    fn warn_of_template(&self, tokenizer: &Tokenizer) {
+    pub fn warn_of_template(&self, tokenizer: &Tokenizer) {
         let template = tokenizer.chat_template();
         if template.is_none() {
             output::warn("the model has no chat template, so the built-in one is used");
@@ -85,32 +87,34 @@ pub struct Session {
     generator: Generator,
     /// Where it runs, as `--device` names it.
     pub device: &'static str,
+    pub int8: Option<Int8Report>,
 }
 
 impl Session {
-    pub fn open(args: &Args, for_chat: bool) -> anyhow::Result<Self> {
+    /// Also gives what `prompt` makes with the tokenizer, which it does before the weights are read.
+    pub fn open(args: &Args, prompt: impl FnOnce(&Tokenizer) -> anyhow::Result<Vec<u32>>) -> anyhow::Result<(Self, Vec<u32>)> {
         let (device, options) = args.device.open()?;
         let mut view = View::tasks();
         let mut opened = args.source.open(&mut view)?;
         let tokenizer = opened.require_tokenizer()?.clone();
-        if for_chat {
-            args.warn_of_template(&tokenizer);
-        }
+        let prompt = prompt(&tokenizer)?;
         if opened.model.is_preset() {
             output::warn(format!("{} is a preset, so its weights are random", opened.model.base_name()));
         }
         let params = opened.load(0, &mut |event| view.event(&event))?;
+        let (params, int8) = args.int8.apply(&opened, params, &prompt, &mut view)?;
         let (races, name) = (args.device.is_auto() && device.is_some(), device::name(device.as_ref()));
         let on_device = |params| Engine::new(params, device, options);
         if !races {
-            return Ok(Self { generator: Generator::new(on_device(params), opened.model, tokenizer), device: name });
+            let generator = Generator::new(on_device(params), opened.model, tokenizer);
+            return Ok((Self { generator, device: name, int8 }, prompt));
         }
         view.task("timing the Neural Engine and the CPU");
         let (generator, race) = Generator::on_faster(params, on_device, opened.model, tokenizer, output::warn)?;
         let device = if race.cpu_won() { device::name(None) } else { name };
         let [ane, cpu] = [race.device_s, race.cpu_s].map(|seconds| number(1e3 * seconds));
         output::note(format!("a token takes {ane} ms on ane and {cpu} ms on cpu, so decoding is on {device}"));
-        Ok(Self { generator, device })
+        Ok((Self { generator, device, int8 }, prompt))
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
