@@ -40,7 +40,7 @@ pub use anetrain_cpu::AdamW;
 pub use engine::{Engine, GraphId, Outputs};
 pub use error::{Error, Notice, Result};
 pub use options::{Options, Place, Rung};
-pub use plan::{Counts, Plan, ProgramInfo};
+pub use plan::{Counts, Plan, Prediction, ProgramInfo};
 pub use range::Scales;
 pub use run::Counters;
 

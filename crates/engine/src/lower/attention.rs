@@ -157,9 +157,12 @@ impl Lowering<'_> {
             // dscores = p·(dp - Σ p·dp). The probabilities are computed again, as they would be the largest tap.
             let dy = f.take(e, dy, tile, tile + 1);
             let dp = e.matmul(&dy, &v, false, true);
-            e.monitor(&dp);
-            let centred = e.sub(&dp, &e.sum(&e.mul(&p, &dp), 3));
-            let dscores = e.mul(&p, &centred);
+            let mean = e.sum(&e.mul(&p, &dp), 3);
+            let centred = e.sub(&dp, &mean);
+            let dscores = e.mul(&lifted, &centred);
+            // An overflow in dp shows in one of the two, even where the subtraction turns it into zero.
+            e.report(&mean);
+            e.monitor(&dscores);
             let dq = e.matmul(&dscores, &k, false, false);
             by_query.push(f.give(e, &e.times(&dq, temper), 1));
             for (total, a, b) in [(&mut dk, &dscores, &q), (&mut dv, &lifted, &dy)] {

@@ -115,6 +115,21 @@ impl Lowering<'_> {
         }
     }
 
+    /// A value and those from which it comes by elementwise ops, as far as they may overflow unseen.
+    fn unverified_sources(&self, value: ValueId) -> Vec<ValueId> {
+        let (graph, mut sources, mut open) = (&self.spec.graph, Vec::new(), vec![value]);
+        while let Some(value) = open.pop() {
+            if self.verified[value.0] || sources.contains(&value) {
+                continue;
+            }
+            sources.push(value);
+            if matches!(graph.op_of(value), Op::Unary(_) | Op::Binary(_) | Op::Transpose) {
+                open.extend(&graph.node(graph.producer(value)).inputs);
+            }
+        }
+        sources
+    }
+
     fn operand(&mut self, index: usize, role: Role) {
         let (content, layout) = (Content::Operand(index), self.layout(ValueId(index)));
         let tensor = match role {
@@ -201,6 +216,11 @@ impl Lowering<'_> {
 
     fn binary(&mut self, function: Binary, left: ValueId, right: ValueId, y: ValueId) {
         let Layout { rows, transposed, .. } = self.layout(y);
+        // Operands with a common source overflow in the same places, and could cancel to zero in all of them.
+        let sources = self.unverified_sources(left);
+        if let Some(&shared) = self.unverified_sources(right).iter().find(|source| sources.contains(source)) {
+            self.verify(shared);
+        }
         let (a, b) = (self.get(left, transposed), self.get(right, transposed));
         let mut result = match function {
             Binary::Add => self.e.add(&a, &b),

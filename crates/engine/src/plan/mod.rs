@@ -4,6 +4,7 @@ mod axes;
 pub(crate) mod buffers;
 mod count;
 mod place;
+mod predict;
 pub(crate) mod schedule;
 pub(crate) mod site;
 mod tiled;
@@ -20,6 +21,7 @@ use axes::Axes;
 use buffers::Buffers;
 pub use count::{Counts, ProgramInfo};
 use place::Item;
+pub use predict::Prediction;
 use schedule::{Refusal, Schedule, Scheduler};
 use site::{Sink, Source, Step, WeightKey};
 

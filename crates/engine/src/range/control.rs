@@ -15,6 +15,8 @@ const OVERFLOWED: f32 = 19.0;
 const SLACK: f32 = 5.0;
 /// The floor of a tensor that a free input scales: gradients ride high, as under classic loss scaling.
 const SCALED_FLOOR: f32 = 7.0;
+/// The floor of a weight. With the slack, what a product flushes as subnormal stays under 1 % of its peak.
+const WEIGHT_FLOOR: f32 = -2.0;
 /// The least fall in penalty for which weights are rewritten.
 const WORTH_A_REWRITE: f32 = 8.0;
 
@@ -31,7 +33,7 @@ pub(crate) struct Watch<'a> {
 impl<'a> Watch<'a> {
     /// A tensor that the host scaled, whose true `peak` it knows. A zero tensor suits any scale.
     pub fn of_input(exponent: &'a Form, peak: f32, weight: bool, knobs: &[i32]) -> Option<Self> {
-        let (log2_peak, floor) = (peak.log2(), if weight { -7.0 } else { 0.0 });
+        let (log2_peak, floor) = (peak.log2(), if weight { WEIGHT_FLOOR } else { 0.0 });
         let overflowed = log2_peak + exponent.value(knobs) as f32 >= 15.0;
         (peak > 0.0).then_some(Self { exponent, log2_peak, floor, overflowed })
     }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anetrain_ane::Surface;
 use anetrain_cpu::{Arena, Gradients, Program};
-use anetrain_graph::{Input, Params, ValueId};
+use anetrain_graph::{Data, Input, Params, ValueId};
 use half::f16;
 
 use super::pack::Part;
 use crate::Result;
-use crate::kernel::{Kernel, Role};
-use crate::layout::{Layout, Window};
+use crate::kernel::Kernel;
+use crate::layout::{Layout, Window, matrix};
 use crate::range::power_of_two;
 
 /// The relative error at which live results count as wrong. Real gradients cancel more than random ones,
@@ -72,15 +72,20 @@ impl Operand {
         Self::Real(vec![0.0; kernel.spec.graph.ty(ValueId(operand)).elements()])
     }
 
-    /// What the device was given.
+    /// What a surface holds.
     pub fn read(kernel: &Kernel, operand: usize, surface: &Surface, exponent: i32) -> Result<Self> {
-        let (shape, layout, stored) =
-            (kernel.spec.graph.shape(ValueId(operand)), kernel.spec.layouts[operand], surface.read()?);
-        Ok(Self::Real(if kernel.spec.roles[operand] == Role::Int8Weight {
-            true_values(&Vec::from_iter(stored.iter().map(|&byte| f16::from(byte as i8))), shape, layout, 0)
-        } else {
-            true_values(stored.halves(), shape, layout, exponent)
-        }))
+        let (shape, layout) = (kernel.spec.graph.shape(ValueId(operand)), kernel.spec.layouts[operand]);
+        Ok(Self::Real(true_values(surface.read()?.halves(), shape, layout, exponent)))
+    }
+
+    /// What a weight's surface should hold. Taking it from the parameter also shows up a stale copy.
+    pub fn of_weight(kernel: &Kernel, operand: usize, window: &Window, data: &Data) -> Self {
+        let (rows, cols) = matrix(kernel.spec.graph.shape(ValueId(operand)));
+        let mut values = vec![0.0; rows * cols];
+        for (row, out) in window.rows.clone().zip(values.chunks_mut(cols)) {
+            data.read(row * window.width + window.cols.start, &mut out[..window.cols.len()]);
+        }
+        Self::Real(values)
     }
 
     pub fn input(&self) -> Input<'_> {

@@ -299,6 +299,10 @@ impl<'a> Lane<'a> {
             (0..kernel.spec.roles.len()).map(|operand| Operand::zeros(kernel, operand)).collect();
         for ((input, port), surface) in site.inputs.iter().zip(&kernel.inputs).zip(&bound.inputs) {
             match (&port.content, &input.source) {
+                (&Content::Operand(operand), Source::Weight(key)) => {
+                    operands[operand] =
+                        Operand::of_weight(kernel, operand, &key.window, state.params.data(key.param))
+                }
                 (&Content::Operand(operand), _) => {
                     operands[operand] =
                         Operand::read(kernel, operand, surface, input.exponent.value(&self.knobs))?

@@ -1,0 +1,165 @@
+//! Whatever the device refuses or gets wrong steps down, is announced, and leaves the results right.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anetrain_ane::driver::{Driver, Executable, Memory, Request};
+use anetrain_ane::{Chip, Device, DeviceInfo, Port, Profile, Result, Simulator};
+use anetrain_engine::{Engine, Error, Options};
+use anetrain_graph::Activations::Keep;
+
+use crate::common::*;
+
+#[track_caller]
+fn assert_told(told: &str, phrases: &[&str]) {
+    phrases.iter().for_each(|phrase| assert!(told.contains(phrase), "{phrase:?} is not in:\n{told}"));
+}
+
+#[test]
+fn each_fault_is_survived_and_named() {
+    let cases: [(&str, &[&str]); 6] = [
+        (
+            "refuse:softmax",
+            &[
+                "`attention forward` steps down to the matmul rung",
+                "did not compile",
+                "softmax",
+                "% of the matrix FLOPs",
+            ],
+        ),
+        ("corrupt:softmax", &["`attention backward` steps down to the matmul rung", "self-check"]),
+        ("corrupt:sigmoid", &["`mlp forward` steps down to the matmul rung", "self-check", "100.0 %"]),
+        ("corrupt:matmul", &["`head logits` steps down to the CPU", "0.0 % of the matrix FLOPs"]),
+        ("fail:7", &["the self-check of", "reloaded the program and retried"]),
+        ("fail:19", &["reloaded the program and retried"]),
+    ];
+    for (fault, phrases) in cases {
+        assert_told(&SMALL.check(simulator(&[fault]), Options::default(), (2, 20), Keep).1, phrases);
+    }
+}
+
+#[test]
+fn a_program_that_fails_twice_in_a_run_steps_down() {
+    let (engine, _) = SMALL.check(simulator(&[]), Options::default(), (2, 20), Keep);
+    let last = engine.device().unwrap().counters().dispatches;
+    let faults = [last, last + 1].map(|number| format!("fail:{number}"));
+    let told =
+        SMALL.check(simulator(&faults.each_ref().map(String::as_str)), Options::default(), (2, 20), Keep).1;
+    assert_told(
+        &told,
+        &["retried", "`attention backward` steps down to the matmul rung", "the evaluation failed"],
+    );
+}
+
+#[test]
+fn a_required_device_with_nothing_on_it_is_an_error() {
+    let mut engine =
+        Engine::new(SMALL.params(), Some(simulator(&["refuse:matmul"])), options(|o| o.require_ane = true));
+    let error = engine.load(SMALL.loss(engine.params(), 1, 16, Some(Keep))).unwrap_err();
+    assert!(matches!(error, Error::NothingOnDevice { .. }));
+    assert_told(&error.to_string(), &["M1", "`mlp forward`", "did not compile"]);
+}
+
+#[test]
+fn a_block_past_the_size_rules_becomes_tiled_products() {
+    let net = Net { layers: 1, ffn: 16_500, width: 8, ..SMALL };
+    assert_told(
+        &net.check(simulator(&[]), Options::default(), (1, 6), Keep).1,
+        &["`mlp forward` steps down to the matmul rung", "(R12)", "100.0 %"],
+    );
+}
+
+#[test]
+fn verdicts_are_remembered_for_each_device() {
+    let folder = tempfile::tempdir().unwrap();
+    let load = |faults: &[&str]| {
+        let mut engine = Engine::new(
+            SMALL.params(),
+            Some(simulator(faults)),
+            options(|o| o.cache_dir = Some(folder.path().into())),
+        );
+        engine.load(SMALL.loss(engine.params(), 1, 16, Some(Keep))).unwrap();
+        (engine.device().unwrap().counters().dispatches > 0, told(&engine.take_notices()))
+    };
+    assert_eq!([load(&[]), load(&[])], [(true, String::new()), (false, String::new())]);
+    assert!(load(&["corrupt:softmax"]).0);
+    let (checked, told) = load(&["corrupt:softmax"]);
+    assert!(!checked && told.contains("a remembered verdict"), "{told}");
+}
+
+/// A simulator that numbers its ports backwards, and whose sigmoid turns into tanh when `broken` is set.
+struct Fickle {
+    simulator: Simulator,
+    broken: Arc<AtomicBool>,
+}
+
+struct FickleProgram {
+    programs: [Box<dyn Executable>; 2],
+    ports: [Vec<Port>; 2],
+    broken: Arc<AtomicBool>,
+}
+
+impl Driver for Fickle {
+    fn info(&self) -> DeviceInfo {
+        self.simulator.info()
+    }
+
+    fn load(&self, text: &str, weights: Option<&[u8]>) -> Result<Box<dyn Executable>> {
+        let programs = [
+            self.simulator.load(text, weights)?,
+            self.simulator.load(&text.replace("= sigmoid(", "= tanh("), weights)?,
+        ];
+        let ports =
+            [programs[0].inputs(), programs[0].outputs()].map(|ports| ports.iter().rev().cloned().collect());
+        Ok(Box::new(FickleProgram { programs, ports, broken: self.broken.clone() }))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
+        self.simulator.allocate(bytes)
+    }
+}
+
+impl Executable for FickleProgram {
+    fn inputs(&self) -> &[Port] {
+        &self.ports[0]
+    }
+
+    fn outputs(&self) -> &[Port] {
+        &self.ports[1]
+    }
+
+    unsafe fn submit(
+        &self,
+        inputs: &[Arc<dyn Memory>],
+        outputs: &[Arc<dyn Memory>],
+    ) -> Result<Box<dyn Request>> {
+        let [inputs, outputs] =
+            [inputs, outputs].map(|memories| Vec::from_iter(memories.iter().rev().cloned()));
+        // SAFETY: the caller's promises hold for the same memories, put back in the simulator's order.
+        unsafe { self.programs[usize::from(self.broken.load(Ordering::Relaxed))].submit(&inputs, &outputs) }
+    }
+}
+
+#[test]
+fn a_program_that_goes_wrong_after_its_self_check_is_caught_on_live_data() {
+    let broken = Arc::new(AtomicBool::new(false));
+    let device = Device::new(Fickle {
+        simulator: Simulator::new(Profile::new(Chip::M1), Vec::new()),
+        broken: broken.clone(),
+    });
+    let mut engine = Engine::new(SMALL.params(), Some(device), Options::default());
+    let graph = SMALL.loss(engine.params(), 1, 16, Some(Keep));
+    engine.load(graph.clone()).unwrap();
+    assert_eq!(engine.take_notices(), []);
+
+    broken.store(true, Ordering::Relaxed);
+    let notices = check(&mut engine, graph, &SMALL.batch(1, 16, 1).feed(), TOLERANCE);
+    assert_told(
+        &told(&notices),
+        &[
+            "`0.mlp forward` steps down to the matmul rung",
+            "`1.mlp backward` steps down",
+            "an audit on live data",
+        ],
+    );
+}

@@ -1,0 +1,8 @@
+//! The engine on the simulator, judged by the graph crate's f64 loops.
+
+mod common;
+mod ladder;
+mod random;
+mod range;
+mod schedule;
+mod transformer;
