@@ -58,14 +58,17 @@ vectorized! {
         let keep = V::splat((1.0 - f64::from(lr) * f64::from(weight_decay)) as f32);
         let rate = V::splat((-f64::from(lr) / settings.correction(beta1)) as f32);
         let unbias = V::splat(settings.correction(beta2).sqrt().recip() as f32);
+        // The moments of a row that gets no gradient decay into subnormal numbers, which some processors
+        // multiply a hundred times slower. Adding 2⁻¹⁰⁰ and taking it away stops that, and changes nothing above 10⁻²².
+        let floor = V::splat(f32::from_bits((127 - 100) << 23));
         sweep!(at in w.len() => {
             let (g, old) = (at.load(g) * V::splat(grad_scale), at.load(m));
             let mean = (g - old).mul_add(V::splat(1.0 - beta1), old);
             let square = (g * V::splat(1.0 - beta2)).mul_add(g, at.load(v) * V::splat(beta2));
             let direction = mean / square.sqrt().mul_add(unbias, V::splat(eps));
             at.store(w, direction.mul_add(rate, at.load(w) * keep));
-            at.store(m, mean);
-            at.store(v, square);
+            at.store(m, mean + floor - floor);
+            at.store(v, square + floor - floor);
         });
     }
 }

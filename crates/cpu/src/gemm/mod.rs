@@ -1,33 +1,36 @@
 //! Matrix products.
 //!
 //! The result is cut into blocks, one task each. A task packs a slab of the right operand small enough to stay
-//! in its core's second-level cache, widening it if need be, and runs the rows of the left operand past it.
-//! Tasks share nothing that they write, so a product forks once and has no barrier.
+//! in its core's second-level cache, widening it if need be, and runs the rows of the left operand past it while the
+//! next slab is fetched. Tasks share nothing that they write, so a product forks once and has no barrier.
 
 #[cfg(any(all(target_arch = "aarch64", target_os = "macos"), test))]
 mod accelerate;
-pub(crate) mod dots;
+mod ahead;
 mod matrix;
 pub(crate) mod pack;
+pub(crate) mod thin;
 pub(crate) mod tile;
 
 use std::ops::Range;
 
+use ahead::Ahead;
 pub(crate) use matrix::{Matrix, MatrixMut, Onto, Stored, with_elements};
+use thin::Thin;
 use tile::{TILE_ROWS, widths};
 
 use crate::memory::{padded, with_workspace};
 use crate::parallel;
-use crate::simd::Element;
+use crate::simd::{Element, vectorized};
 
-/// The most of the depth that one slab covers.
-const SLAB_DEPTH: usize = 384;
-/// The most elements in a slab: a little over half of a 512 KB cache.
-const SLAB: usize = 384 * 192;
+/// The most of the depth that one slab covers: a band of the left operand stays in the first-level cache.
+const SLAB_DEPTH: usize = 768;
+/// The same if the left operand is transposed. It is packed again for each slab, so slabs are better wide.
+const TRANSPOSED_SLAB_DEPTH: usize = 256;
 /// How many rows of a transposed left operand are packed at a time.
 const PACKED_ROWS: usize = 48;
-/// Up to this many rows, dot products beat packing.
-const FEW_ROWS: usize = 4;
+/// The most rows or columns in a task, so that a slow thread holds up little of a large product.
+const TASK_EXTENT: usize = 2048;
 /// The fewest multiply-adds that are worth another thread.
 const WORK_PER_THREAD: usize = 1 << 19;
 
@@ -44,8 +47,8 @@ pub(crate) fn multiply<T: Element>(
     if crate::Isa::current().level() == crate::simd::Level::Accelerate && accelerate::suits(a, b, &c) {
         return accelerate::multiply(a, b, scale, onto, c);
     }
-    let grid = Grid::new(a.rows, a.columns, b.columns);
-    let by_dots = a.rows <= FEW_ROWS && a.has_dense_rows() && !b.has_dense_rows();
+    let thin = Thin::of(a.rows, a.columns, b.columns);
+    let grid = Grid::new(a, b.columns, thin);
     let depth = 0..a.columns;
     parallel::for_each(grid.rows * grid.columns, &|task| {
         let rows = part(a.rows, TILE_ROWS, grid.rows, task % grid.rows);
@@ -53,11 +56,10 @@ pub(crate) fn multiply<T: Element>(
         let (a, b) = (a.block(rows.clone(), depth.clone()), b.block(depth.clone(), columns.clone()));
         let onto = onto.block(rows.clone(), columns.clone());
         // SAFETY: each task has its own cell of the grid.
-        let mut c = unsafe { c.shared_block(rows, columns) };
-        if by_dots {
-            dots::multiply(a, b.transposed(), scale, onto, &mut c);
-        } else {
-            multiply_block(a, b, scale, onto, c);
+        let c = unsafe { c.shared_block(rows, columns) };
+        match thin {
+            Some(thin) => thin.multiply(a, b, scale, onto, c),
+            None => multiply_block(a, b, scale, onto, c),
         }
     });
 }
@@ -69,8 +71,16 @@ fn part(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
 }
 
 /// The depth of a product's slabs. It decides the order of the sums, so it depends on nothing else.
-fn slab_depth(depth: usize) -> usize {
-    padded(depth.div_ceil(depth.div_ceil(SLAB_DEPTH))).min(depth)
+fn slab_depth(a: Matrix<'_>) -> usize {
+    let most = if a.has_dense_rows() { SLAB_DEPTH } else { TRANSPOSED_SLAB_DEPTH };
+    padded(a.columns.div_ceil(a.columns.div_ceil(most))).min(a.columns)
+}
+
+vectorized! {
+    /// The most elements in a slab. The rest of the cache is for the next one, and for what runs past.
+    fn slab_len() -> usize {
+        V::CACHE_BYTES / size_of::<f32>() * 3 / 8
+    }
 }
 
 /// Into how many blocks a result is cut.
@@ -80,23 +90,32 @@ struct Grid {
 }
 
 impl Grid {
-    fn new(m: usize, k: usize, n: usize) -> Self {
+    fn new(a: Matrix<'_>, n: usize, thin: Option<Thin>) -> Self {
         // What packing costs, in rows and columns of multiply-adds.
-        const EXTRA: (usize, usize) = (16, 8);
-        let (lanes, width) = widths();
+        let extra = (16, if a.has_dense_rows() { 8 } else { 16 });
+        let (m, k, lanes) = (a.rows, a.columns, widths().0);
         let threads =
-            ((m + EXTRA.0) * k * (n + EXTRA.1) / WORK_PER_THREAD).clamp(1, rayon::current_num_threads());
-        let fewest = n.div_ceil((SLAB / slab_depth(k)).clamp(width, 2048) / lanes * lanes);
+            ((m + extra.0) * k * (n + extra.1) / WORK_PER_THREAD).clamp(1, rayon::current_num_threads());
         let (bands, vectors) = (m.div_ceil(TILE_ROWS), n.div_ceil(lanes));
+        let fewest = Self { rows: m.div_ceil(TASK_EXTENT), columns: n.div_ceil(TASK_EXTENT) };
+        match thin {
+            Some(Thin::Rows) => {
+                return Self { rows: 1, columns: fewest.columns.next_multiple_of(threads).min(vectors) };
+            }
+            Some(Thin::Columns) => {
+                return Self { rows: fewest.rows.next_multiple_of(threads).min(bands), columns: 1 };
+            }
+            None => {}
+        }
         let time = |grid: &Self| {
             let (rows, columns) =
                 (bands.div_ceil(grid.rows) * TILE_ROWS, vectors.div_ceil(grid.columns) * lanes);
-            (grid.rows * grid.columns).div_ceil(threads) * (rows + EXTRA.0) * (columns + EXTRA.1)
+            (grid.rows * grid.columns).div_ceil(threads) * (rows + extra.0) * (columns + extra.1)
         };
-        let grids = (1..=threads.min(bands)).flat_map(|rows| {
-            (fewest..=vectors.min(fewest + threads - 1)).map(move |columns| Self { rows, columns })
-        });
-        grids.min_by_key(time).unwrap_or(Self { rows: 1, columns: fewest })
+        let choices = |fewest: usize, most: usize| fewest..=most.min(fewest + threads - 1);
+        let grids = choices(fewest.rows, bands)
+            .flat_map(|rows| choices(fewest.columns, vectors).map(move |columns| Self { rows, columns }));
+        grids.min_by_key(time).unwrap_or(fewest)
     }
 }
 
@@ -108,21 +127,34 @@ fn multiply_block<T: Element>(
     onto: Onto<'_>,
     mut c: MatrixMut<'_>,
 ) {
-    let (m, k, n, step) = (a.rows, a.columns, b.columns, slab_depth(a.columns));
-    with_workspace([pack::panels_len(step, n), PACKED_ROWS * padded(step)], |[slab, packed]| {
-        for first in (0..k).step_by(step) {
-            let depth = first..k.min(first + step);
-            let onto = if first == 0 { onto } else { Onto::Result };
-            let (a, b) = (a.block(0..m, depth.clone()), pack::panels(b.block(depth, 0..n), slab));
+    let (m, k, n, step, width) = (a.rows, a.columns, b.columns, slab_depth(a), widths().1);
+    let widest = (slab_len() / step / width).max(1) * width;
+    let across = n.div_ceil(widest);
+    let slab_at = |index: usize| {
+        let first = index / across * step;
+        (first < k).then(|| (first..k.min(first + step), part(n, width, across, index % across)))
+    };
+    with_workspace([pack::panels_len(step, widest.min(n)), PACKED_ROWS * padded(step)], |[slab, packed]| {
+        for (index, (depth, columns)) in (0..).map_while(slab_at).enumerate() {
+            let onto = if depth.start == 0 { onto.block(0..m, columns.clone()) } else { Onto::Result };
+            let panels = pack::panels(b.block(depth.clone(), columns.clone()), slab);
+            let next_slab = slab_at(index + 1).map(|(depth, columns)| Ahead::over(b.block(depth, columns)));
+            let next_slab = &mut next_slab.unwrap_or_else(Ahead::nothing);
+            let (a, mut c) = (a.block(0..m, depth), c.block(0..m, columns));
             if a.has_dense_rows() {
-                tile::multiply(a, b, scale, onto, c.block(0..m, 0..n));
+                tile::multiply_fetching(a, panels, scale, onto, c, next_slab);
                 continue;
             }
+            let rows = |top: usize| top..m.min(top + PACKED_ROWS);
             for top in (0..m).step_by(PACKED_ROWS) {
-                let rows = top..m.min(top + PACKED_ROWS);
-                pack::transpose(a.block(rows.clone(), 0..a.columns).transposed(), packed, padded(step));
-                let a = Matrix::strided(packed, rows.len(), a.columns, padded(step));
-                tile::multiply(a, b, scale, onto.block(rows.clone(), 0..n), c.block(rows, 0..n));
+                pack::transpose(a.block(rows(top), 0..a.columns).transposed(), packed, padded(step));
+                let next = match rows(top).end {
+                    below if below < m => &mut Ahead::over(a.block(rows(below), 0..a.columns)),
+                    _ => &mut *next_slab,
+                };
+                let a = Matrix::strided(packed, rows(top).len(), a.columns, padded(step));
+                let (onto, c) = (onto.block(rows(top), 0..c.columns), c.block(rows(top), 0..c.columns));
+                tile::multiply_fetching(a, panels, scale, onto, c, next);
             }
         }
     });

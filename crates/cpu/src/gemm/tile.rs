@@ -3,18 +3,26 @@
 //! Each element of the result is one chain of multiply-adds in the order of the depth, whichever tile it is
 //! in. So results do not depend on how a product is cut up by rows and columns.
 
+use super::ahead::{Ahead, LINE_BYTES};
 use super::{Matrix, MatrixMut, Onto};
-use crate::memory::padded;
 use crate::simd::{Vector, prefetch, vectorized};
 
 /// The rows of a whole tile.
 pub(super) const TILE_ROWS: usize = 6;
+
+/// How much of the depth a tile covers between two requests to memory.
+const STRIDE: usize = 8;
 
 vectorized! {
     /// The lanes of a vector, and the columns of a whole tile.
     pub(super) fn widths() -> (usize, usize) {
         (V::LANES, V::LANES * V::TILE_VECTORS)
     }
+}
+
+/// Rounds a length up to whole vectors.
+pub(crate) fn whole_vectors(len: usize) -> usize {
+    len.next_multiple_of(widths().0)
 }
 
 /// The right operand, as panels one tile wide in which each row can be read as whole vectors.
@@ -59,6 +67,18 @@ struct Band {
 
 /// `c = onto + scale·a·b` on this thread, for operands that are in cache.
 pub(crate) fn multiply(a: Matrix<'_>, b: Panels<'_>, scale: f32, onto: Onto<'_>, c: MatrixMut<'_>) {
+    multiply_fetching(a, b, scale, onto, c, &mut Ahead::nothing());
+}
+
+/// As [`multiply`], asking meanwhile for what comes next.
+pub(super) fn multiply_fetching(
+    a: Matrix<'_>,
+    b: Panels<'_>,
+    scale: f32,
+    onto: Onto<'_>,
+    c: MatrixMut<'_>,
+    next: &mut Ahead,
+) {
     let (lanes, width) = widths();
     let (depth, columns) = (a.columns, c.columns);
     let last = (columns - 1) / width;
@@ -89,33 +109,60 @@ pub(crate) fn multiply(a: Matrix<'_>, b: Panels<'_>, scale: f32, onto: Onto<'_>,
             columns,
             scale,
         };
-        match a.rows - row {
-            1 => tiles::<1>(&band),
-            2 => tiles::<2>(&band),
-            3 => tiles::<3>(&band),
-            4 => tiles::<4>(&band),
-            5 => tiles::<5>(&band),
-            _ => tiles::<TILE_ROWS>(&band),
+        match (a.rows - row, a.has_dense_rows()) {
+            (1, _) => tiles::<1, false>(&band, next),
+            (2, _) => tiles::<2, false>(&band, next),
+            (3, _) => tiles::<3, false>(&band, next),
+            (4, _) => tiles::<4, false>(&band, next),
+            (5, _) => tiles::<5, false>(&band, next),
+            (_, false) => tiles::<TILE_ROWS, false>(&band, next),
+            (_, true) => tiles::<TILE_ROWS, true>(&band, next),
         }
     }
 }
 
 vectorized! {
-    fn tiles[const ROWS: usize][ROWS](band: &Band) {
+    /// `DENSE` says that the left operand's rows are, which saves the arithmetic of its addresses.
+    fn tiles[const ROWS: usize, const DENSE: bool][ROWS, DENSE](band: &Band, ahead: &mut Ahead) {
         let width = V::LANES * V::TILE_VECTORS;
         let (mut b, mut column) = (band.b, 0);
         while column < band.columns {
-            // SAFETY: only `multiply` makes a band, from views that hold `ROWS` more rows, after checking
-            // that the panels hold these vectors.
+            // SAFETY: only `multiply_fetching` makes a band, from views that hold `ROWS` more rows, after
+            // checking that the panels hold these vectors.
             unsafe {
                 match (band.columns - column).div_ceil(V::LANES).min(V::TILE_VECTORS) {
-                    1 => tile::<V, ROWS, 1>(band, b, column),
-                    2 => tile::<V, ROWS, 2>(band, b, column),
-                    3 => tile::<V, ROWS, 3>(band, b, column),
-                    _ => tile::<V, ROWS, 4>(band, b, column),
+                    1 => tile::<V, ROWS, 1, DENSE>(band, b, column, ahead),
+                    2 => tile::<V, ROWS, 2, DENSE>(band, b, column, ahead),
+                    3 => tile::<V, ROWS, 3, DENSE>(band, b, column, ahead),
+                    _ => tile::<V, ROWS, 4, DENSE>(band, b, column, ahead),
                 }
             }
             (b, column) = (b.wrapping_add(band.b_panel), column + width);
+        }
+    }
+}
+
+/// Adds the product of one column of the left operand and one row of the right.
+///
+/// # Safety
+/// `a` must be valid for `ROWS` values `a_row` apart, and `b` for `VECTORS` vectors.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn add_outer<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    (a, a_row): (*const f32, usize),
+    b: *const f32,
+) {
+    let mut right = [V::splat(0.0); VECTORS];
+    for j in 0..VECTORS {
+        // SAFETY: by the caller's promise.
+        right[j] = unsafe { V::load(b.wrapping_add(j * V::LANES)) };
+    }
+    for row in 0..ROWS {
+        // SAFETY: by the caller's promise.
+        let left = V::splat(unsafe { a.wrapping_add(row.wrapping_mul(a_row)).read_unaligned() });
+        for j in 0..VECTORS {
+            sums[row][j] = left.mul_add(right[j], sums[row][j]);
         }
     }
 }
@@ -126,34 +173,46 @@ vectorized! {
 /// The band's pointers must be valid for those rows and columns, and `b` for whole vectors.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: bool>(
     band: &Band,
     mut b: *const f32,
     column: usize,
+    ahead: &mut Ahead,
 ) {
     let c = |row: usize| band.c.wrapping_add(row * band.c_row + column);
     let onto = |row: usize| band.onto.wrapping_add(row * band.onto_row + column);
-    for row in 0..ROWS {
-        for line in (0..padded(VECTORS * V::LANES)).step_by(16) {
-            prefetch(c(row).wrapping_add(line));
-        }
-    }
     let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
-    let mut a = band.a;
-    for _ in 0..band.depth {
-        let mut right = [V::splat(0.0); VECTORS];
-        for j in 0..VECTORS {
+    let (mut a, a_step) = (band.a, if DENSE { 1 } else { band.a_step });
+    macro_rules! advance {
+        () => {
             // SAFETY: by the caller's promise.
-            right[j] = unsafe { V::load(b.wrapping_add(j * V::LANES)) };
-        }
-        for row in 0..ROWS {
-            // SAFETY: by the caller's promise.
-            let left = V::splat(unsafe { a.wrapping_add(row.wrapping_mul(band.a_row)).read_unaligned() });
-            for j in 0..VECTORS {
-                sums[row][j] = left.mul_add(right[j], sums[row][j]);
+            unsafe { add_outer(&mut sums, (a, band.a_row), b) };
+            (a, b) = (a.wrapping_add(a_step), b.wrapping_add(band.b_step));
+        };
+    }
+    let mut left = band.depth;
+    if ROWS == TILE_ROWS {
+        for stride in 0..band.depth / STRIDE {
+            if stride < ROWS {
+                for line in (0..VECTORS * V::LANES * size_of::<f32>()).step_by(LINE_BYTES) {
+                    prefetch(c(stride).wrapping_byte_add(line));
+                }
             }
+            ahead.step();
+            // Written out, because the compiler spills the sums if it is left to unroll a loop here.
+            advance!();
+            advance!();
+            advance!();
+            advance!();
+            advance!();
+            advance!();
+            advance!();
+            advance!();
         }
-        (a, b) = (a.wrapping_add(band.a_step), b.wrapping_add(band.b_step));
+        left %= STRIDE;
+    }
+    for _ in 0..left {
+        advance!();
     }
     let (scale, last) = (V::splat(band.scale), band.columns - column - (VECTORS - 1) * V::LANES);
     if last >= V::LANES {

@@ -6,14 +6,13 @@
 use std::ops::Range;
 
 use super::elementwise::add_scaled;
-use super::softmax::{softmax, softmax_grad};
-use crate::gemm::tile::{self, Panels};
-use crate::gemm::{Matrix, MatrixMut, Onto, dots, pack};
+use super::softmax::{BLOCK, causal_softmax, causal_softmax_grad, softmax};
+use crate::gemm::thin::{self, Sink};
+use crate::gemm::tile::{self, Panels, whole_vectors};
+use crate::gemm::{Matrix, MatrixMut, Onto, pack};
 use crate::memory::{padded, with_workspace};
 use crate::parallel::{self, InPlace};
 
-/// The queries in a block.
-const BLOCK: usize = 24;
 /// A task has one head of the sequences that start within this many tokens.
 const TASK_TOKENS: usize = 64;
 /// Up to this many queries, dot products beat packing the keys.
@@ -170,16 +169,13 @@ impl Head<'_> {
         visible: &dyn Fn(usize) -> usize,
         space: &'s mut [f32],
     ) -> Matrix<'s> {
-        let (rows, seen) = (queries.len(), queries.clone().map(visible).max().unwrap_or(1));
-        let scores = MatrixMut::strided(space, rows, seen, self.key_step);
-        tile::multiply(self.q.block(queries.clone(), 0..self.size), keys, self.scale, Onto::Nothing, scores);
-        for (row, query) in space.chunks_mut(self.key_step).zip(queries) {
-            // Whole vectors are quicker than a short one, and a masked score gets no weight.
-            let (count, whole) = (visible(query), padded(visible(query)));
-            row[count..whole].fill(f32::NEG_INFINITY);
-            softmax(&mut row[..whole]);
-            row[whole..seen.max(whole)].fill(0.0);
-        }
+        let mut counts = [0; BLOCK];
+        counts.iter_mut().zip(queries.clone()).for_each(|(count, query)| *count = visible(query));
+        let (rows, seen) = (queries.len(), counts.into_iter().fold(1, usize::max));
+        // Whole vectors are quicker than a short one. The keys are padded with zeros.
+        let scores = MatrixMut::strided(space, rows, whole_vectors(seen), self.key_step);
+        tile::multiply(self.q.block(queries, 0..self.size), keys, self.scale, Onto::Nothing, scores);
+        causal_softmax(space, self.key_step, &counts[..rows]);
         Matrix::strided(space, rows, seen, self.key_step)
     }
 
@@ -199,14 +195,13 @@ impl Head<'_> {
     fn attend_singly(&self, visible: &dyn Fn(usize) -> usize, mut y: MatrixMut<'_>) {
         for query in 0..self.q.rows() {
             let seen = visible(query);
-            with_workspace([seen], |[weights]| {
-                let (q, k) =
-                    (self.q.block(query..query + 1, 0..self.size), self.k.block(0..seen, 0..self.size));
-                dots::multiply(q, k, self.scale, Onto::Nothing, &mut MatrixMut::dense(weights, seen));
+            with_workspace([seen, padded(self.size)], |[weights, sums]| {
+                let q = self.q.block(query..query + 1, 0..self.size);
+                let [k, v] = [self.k, self.v].map(|cache| cache.block(0..seen, 0..self.size));
+                thin::dots(q, k, &mut Sink::new(self.scale, MatrixMut::dense(weights, seen)));
                 softmax(weights);
-                let y = y.row(query);
-                y.fill(0.0);
-                weights.iter().enumerate().for_each(|(key, &weight)| add_scaled(y, weight, self.v.row(key)));
+                thin::weighted_sums(Matrix::dense(weights, seen), v, sums, sums.len());
+                y.row(query).copy_from_slice(&sums[..self.size]);
             });
         }
     }
@@ -231,9 +226,9 @@ impl Head<'_> {
                     values,
                     1.0,
                     Onto::Nothing,
-                    MatrixMut::strided(ds, rows, seen, self.key_step),
+                    MatrixMut::strided(ds, rows, whole_vectors(seen), self.key_step),
                 );
-                (0..rows).for_each(|row| softmax_grad(p.row(row), &mut ds[row * self.key_step..][..seen]));
+                causal_softmax_grad(p, ds, self.key_step);
                 let ds = Matrix::strided(ds, rows, seen, self.key_step);
                 tile::multiply(ds, key_rows, self.scale, Onto::Nothing, dq.block(queries, channels()));
                 for (left, right, scale, sum) in

@@ -1,25 +1,37 @@
-//! Softmax and cross-entropy of one row, in place and on the calling thread.
+//! Softmax and cross-entropy of rows, in place and on the calling thread.
 
-use crate::simd::{Vector, sweep, vectorized};
+use crate::gemm::Matrix;
+use crate::simd::{Lanes, Vector, prefetch, sweep, vectorized};
 
-/// Turns `x` into `e^(x - top)`, and returns `top`, the largest of `x`, and the new values' sum.
+/// The most rows that [`causal_softmax`] takes.
+pub(crate) const BLOCK: usize = 24;
+
 #[inline(always)]
-fn exponentiate<V: Vector>(x: &mut [f32]) -> (f32, f32) {
+fn largest<V: Vector>(x: &[f32]) -> f32 {
     let (mut even, mut odd) = (V::splat(f32::MIN), V::splat(f32::MIN));
     sweep!(at in x.len() => { (even, odd) = (odd, even.max(at.load_or(x, f32::MIN))) });
-    let top = even.max(odd).largest();
-    let mut total = 0.0;
+    even.max(odd).largest()
+}
+
+/// Turns `x` into `e^(x - top)`, and returns the new values' sum. With `fetch` it asks meanwhile for as much
+/// again after `x`, where the next row is likely to be.
+#[inline(always)]
+fn exponentiate<V: Vector>(x: &mut [f32], top: f32, fetch: bool) -> f32 {
+    let (len, mut total) = (x.len(), 0.0);
     // Summing in blocks keeps the error small for a large vocabulary.
     for x in x.chunks_mut(256 * V::LANES) {
         let mut sum = V::splat(0.0);
         sweep!(at in x.len() => {
+            if fetch {
+                prefetch(x.as_ptr().wrapping_add(len).wrapping_add(at.start()));
+            }
             let power = (at.load_or(x, f32::NEG_INFINITY) - V::splat(top)).exp();
             at.store(x, power);
             sum = sum + power;
         });
         total += sum.sum();
     }
-    (top, total)
+    total
 }
 
 #[inline(always)]
@@ -29,16 +41,45 @@ fn scale<V: Vector>(x: &mut [f32], factor: f32) {
 
 vectorized! {
     pub(crate) fn softmax(x: &mut [f32]) {
-        let (_, total) = exponentiate::<V>(x);
+        let total = exponentiate::<V>(x, largest::<V>(x), false);
         scale::<V>(x, total.recip());
     }
 
-    /// Turns the gradient of probabilities `p` into that of their scores: `p·(dp - Σ p·dp)`.
-    pub(crate) fn softmax_grad(p: &[f32], dp: &mut [f32]) {
-        let mut mean = V::splat(0.0);
-        sweep!(at in p.len() => { mean = at.load(p).mul_add(at.load(dp), mean) });
-        let mean = V::splat(mean.sum());
-        sweep!(at in p.len() => { at.store(dp, at.load(p) * (at.load(dp) - mean)) });
+    /// The softmax of the first `counts[i]` scores of each row `i`, followed by zeros as far as the longest
+    /// reaches. Rows start `step` apart, and have room for whole vectors.
+    pub(crate) fn causal_softmax(rows: &mut [f32], step: usize, counts: &[usize]) {
+        let whole = |count: usize| count.next_multiple_of(V::LANES);
+        let longest = whole(counts.iter().copied().fold(0, usize::max));
+        // Each pass goes over all rows, so that no row waits for its own sum across lanes.
+        let mut found = [0.0; BLOCK];
+        for ((row, &count), top) in rows.chunks_mut(step).zip(counts).zip(&mut found) {
+            let last = whole(count) - V::LANES;
+            let masked = Lanes::<V>::new(last, count).load_or(row, f32::NEG_INFINITY);
+            Lanes::new(0, V::LANES).shifted(last).store(row, masked);
+            *top = largest::<V>(&row[..whole(count)]);
+        }
+        for ((row, &count), found) in rows.chunks_mut(step).zip(counts).zip(&mut found) {
+            *found = exponentiate::<V>(&mut row[..whole(count)], *found, false);
+        }
+        for ((row, &count), total) in rows.chunks_mut(step).zip(counts).zip(found) {
+            let (seen, masked) = row[..longest].split_at_mut(whole(count));
+            scale::<V>(seen, total.recip());
+            masked.fill(0.0);
+        }
+    }
+
+    /// Turns the gradient of probabilities `p`, in rows `step` apart, into that of their scores: `p·(dp - Σ p·dp)`.
+    pub(crate) fn causal_softmax_grad(p: Matrix<'_>, dp: &mut [f32], step: usize) {
+        let mut means = [0.0; BLOCK];
+        for ((i, dp), mean) in (0..p.rows()).zip(dp.chunks(step)).zip(&mut means) {
+            let (p, mut sum) = (p.row(i), V::splat(0.0));
+            sweep!(at in p.len() => { sum = at.load(p).mul_add(at.load(dp), sum) });
+            *mean = sum.sum();
+        }
+        for ((i, dp), mean) in (0..p.rows()).zip(dp.chunks_mut(step)).zip(means) {
+            let p = p.row(i);
+            sweep!(at in p.len() => { at.store(dp, at.load(p) * (at.load(dp) - V::splat(mean))) });
+        }
     }
 
     /// The cross-entropy of one row of logits. With a `gradient_scale` the row becomes
@@ -48,7 +89,8 @@ vectorized! {
     /// If `target` is not in the row.
     pub fn cross_entropy(logits: &mut [f32], target: usize, gradient_scale: Option<f32>) -> f32 {
         let chosen = logits[target];
-        let (top, total) = exponentiate::<V>(logits);
+        let top = largest::<V>(logits);
+        let total = exponentiate::<V>(logits, top, true);
         if let Some(factor) = gradient_scale {
             let miss = (logits[target] - total) / total;
             scale::<V>(logits, factor / total);

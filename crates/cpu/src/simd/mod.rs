@@ -29,6 +29,8 @@ pub(crate) trait Vector:
     const LANES: usize;
     /// How many vectors wide a tile of a matrix product can be and stay in registers.
     const TILE_VECTORS: usize;
+    /// The smallest second-level cache of the common processors that choose this vector.
+    const CACHE_BYTES: usize = 512 << 10;
 
     fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
@@ -160,6 +162,11 @@ impl<V: Vector> Lanes<V> {
         Self { start, count: V::LANES.min(end - start), vector: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn start(self) -> usize {
+        self.start
+    }
+
     /// The same lanes, `offset` places further on.
     #[inline(always)]
     pub fn shifted(self, offset: usize) -> Self {
@@ -172,6 +179,20 @@ impl<V: Vector> Lanes<V> {
         let from = &from[self.start..][..self.count];
         // SAFETY: the slice has `V::LANES` elements.
         if self.count == V::LANES { unsafe { T::load(from.as_ptr()) } } else { T::load_some(from) }
+    }
+
+    /// As [`Lanes::load`], for a loop that cannot afford the check.
+    ///
+    /// # Safety
+    /// The places must be inside the slice.
+    #[inline(always)]
+    pub unsafe fn load_unchecked<T: Element>(self, from: &[T]) -> V {
+        // SAFETY: by the caller's promise.
+        if self.count == V::LANES {
+            unsafe { T::load(from.as_ptr().wrapping_add(self.start)) }
+        } else {
+            self.load(from)
+        }
     }
 
     /// Missing lanes are `fill`.

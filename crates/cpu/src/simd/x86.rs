@@ -108,6 +108,7 @@ impl Avx512 {
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
+    const CACHE_BYTES: usize = 1 << 20;
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }

@@ -5,5 +5,6 @@ mod harness;
 mod ops;
 mod products;
 mod programs;
+mod random;
 mod slices;
 mod transformer;

@@ -41,6 +41,11 @@ fn products_that_span_slabs_and_threads() {
         [8, 811, 333],
         [333, 811, 8],
         [260, 5, 600],
+        [19, 803, 150],
+        [2100, 9, 20],
+        [20, 9, 2100],
+        [16, 131, 77],
+        [2055, 43, 5],
     ];
     for (index, shape) in shapes.into_iter().enumerate() {
         for orientation in 0..4 {

@@ -115,3 +115,24 @@ fn adamw_follows_its_definition() {
         serial.iter().zip(&exact).for_each(|(found, exact)| assert_close(found, exact, &isa.to_string()));
     });
 }
+
+#[test]
+fn moments_never_decay_into_subnormal_numbers() {
+    on_each_isa(|isa| {
+        let (mut w, mut m, mut v) = ([1.0; 2], [1e-3, -1e-3], [1e-6; 2]);
+        for step in 1..3000 {
+            let adamw = AdamW {
+                lr: 1e-3,
+                beta1: 0.9,
+                beta2: 0.95,
+                eps: 1e-8,
+                weight_decay: 0.0,
+                step,
+                grad_scale: 1.0,
+            };
+            adamw.apply(&mut w, &[0.0; 2], &mut m, &mut v);
+            assert!(!m.iter().chain(&v).any(|x| x.is_subnormal()), "{isa}: step {step}");
+        }
+        assert!(m.iter().chain(&v).all(|x| x.abs() < 1e-35), "{isa}");
+    });
+}

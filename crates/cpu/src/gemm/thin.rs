@@ -1,0 +1,203 @@
+//! Products whose result has very few rows or columns, as in decoding and in low-rank adapters. They are bound
+//! by reading the large operand, so they read it once, where it lies.
+
+use super::{Matrix, MatrixMut, Onto, pack};
+use crate::memory::{padded, with_workspace};
+use crate::simd::{Element, Vector, prefetch, sweep, vectorized};
+
+/// The most rows or columns that a thin result has.
+const THIN: usize = 16;
+/// The most elements of the small operand that are worth copying.
+const SMALL: usize = 1 << 18;
+/// How many rows of the large operand go into dot products together, and into weighted sums.
+const GROUPS: (usize, usize) = (4, 8);
+
+/// Which side of a product is thin. It decides the order of the sums, so it depends on the shape alone.
+#[derive(Clone, Copy)]
+pub(super) enum Thin {
+    Rows,
+    Columns,
+}
+
+impl Thin {
+    pub fn of(m: usize, k: usize, n: usize) -> Option<Self> {
+        let few = m.min(n);
+        // Each dot product ends in a sum across lanes, which only a long one repays.
+        (few <= THIN && k >= 8 * few && few * k <= SMALL).then_some(if m <= n {
+            Self::Rows
+        } else {
+            Self::Columns
+        })
+    }
+
+    /// `c = onto + scale·a·b` on this thread.
+    pub fn multiply<T: Element>(
+        self,
+        a: Matrix<'_>,
+        b: Matrix<'_, T>,
+        scale: f32,
+        onto: Onto<'_>,
+        c: MatrixMut<'_>,
+    ) {
+        let sink = &mut Sink { scale, onto, c, transposed: matches!(self, Self::Columns) };
+        match self {
+            Self::Rows => few_rows(a, b, sink),
+            Self::Columns => few_rows(b.transposed(), a.transposed(), sink),
+        }
+    }
+}
+
+/// Where the elements of a product go.
+pub(crate) struct Sink<'a> {
+    scale: f32,
+    onto: Onto<'a>,
+    c: MatrixMut<'a>,
+    transposed: bool,
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(scale: f32, c: MatrixMut<'a>) -> Self {
+        Self { scale, onto: Onto::Nothing, c, transposed: false }
+    }
+
+    #[inline(always)]
+    fn put(&mut self, i: usize, j: usize, sum: f32) {
+        let (i, j) = if self.transposed { (j, i) } else { (i, j) };
+        let slot = &mut self.c.row(i)[j];
+        *slot = self.scale * sum
+            + match self.onto {
+                Onto::Nothing => 0.0,
+                Onto::Result => *slot,
+                Onto::Other(other) => other.row(i)[j],
+            };
+    }
+}
+
+/// `small·large`.
+fn few_rows<S: Element, T: Element>(small: Matrix<'_, S>, large: Matrix<'_, T>, sink: &mut Sink<'_>) {
+    let (few, depth) = (small.rows, small.columns);
+    // Odd numbers of cache lines, so that the rows spread over the cache.
+    let (step, sums_step) = (padded(depth) | 16, padded(large.columns) | 16);
+    with_workspace([few * step, if large.has_dense_rows() { few * sums_step } else { 0 }], |[rows, sums]| {
+        if small.has_dense_rows() {
+            pack::copy(small, rows, step);
+        } else {
+            pack::transpose(small.transposed(), rows, step);
+        }
+        let small = Matrix::strided(rows, few, depth, step);
+        if !large.has_dense_rows() {
+            return dots(small, large.transposed(), sink);
+        }
+        weighted_sums(small, large, sums, sums_step);
+        for j in 0..large.columns {
+            (0..few).for_each(|i| sink.put(i, j, sums[i * sums_step + j]));
+        }
+    });
+}
+
+vectorized! {
+    /// `small·largeᵀ`, where both have dense rows.
+    pub(crate) fn dots[T: Element][T](small: Matrix<'_>, large: Matrix<'_, T>, sink: &mut Sink<'_>) {
+        assert!(small.columns == large.columns);
+        for j in (0..large.rows).step_by(GROUPS.0) {
+            for i in (0..small.rows).step_by(3) {
+                match small.rows - i {
+                    1 => dot_tile::<V, T, 1>(small, i, large, j, sink),
+                    2 => dot_tile::<V, T, 2>(small, i, large, j, sink),
+                    _ => dot_tile::<V, T, 3>(small, i, large, j, sink),
+                }
+            }
+        }
+    }
+
+    /// `small·large`, where both have dense rows, as rows that start `step` apart and fill whole vectors.
+    pub(crate) fn weighted_sums[T: Element][T](small: Matrix<'_>, large: Matrix<'_, T>, sums: &mut [f32], step: usize) {
+        assert!(small.columns == large.rows && padded(large.columns) <= step);
+        let sums = &mut sums[..small.rows * step];
+        sums.fill(0.0);
+        let whole = large.rows - large.rows % GROUPS.1;
+        for k in (0..whole).step_by(GROUPS.1) {
+            add_rows::<V, T, { GROUPS.1 }>(small, large, k, sums, step);
+        }
+        for k in whole..large.rows {
+            add_rows::<V, T, 1>(small, large, k, sums, step);
+        }
+    }
+}
+
+/// The dot products of `ROWS` rows of `small` from `top` on, with a group of rows of `large` from `first` on.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn dot_tile<V: Vector, T: Element, const ROWS: usize>(
+    small: Matrix<'_>,
+    top: usize,
+    large: Matrix<'_, T>,
+    first: usize,
+    sink: &mut Sink<'_>,
+) {
+    let depth = small.columns;
+    let lefts: [&[f32]; ROWS] = std::array::from_fn(|i| small.row(top + i));
+    // A short last group repeats its last row.
+    let rights: [&[T]; GROUPS.0] = std::array::from_fn(|j| large.row((first + j).min(large.rows - 1)));
+    let ahead = 2 * GROUPS.0 * large.row_step;
+    let mut sums = [[V::splat(0.0); GROUPS.0]; ROWS];
+    sweep!(at in depth => {
+        let mut left = [V::splat(0.0); ROWS];
+        for i in 0..ROWS {
+            // SAFETY: each row of either operand has `depth` elements.
+            left[i] = unsafe { at.load_unchecked(lefts[i]) };
+        }
+        for j in 0..GROUPS.0 {
+            prefetch(rights[j].as_ptr().wrapping_add(at.start().wrapping_add(ahead)));
+            // SAFETY: as above.
+            let right = unsafe { at.load_unchecked(rights[j]) };
+            for i in 0..ROWS {
+                sums[i][j] = left[i].mul_add(right, sums[i][j]);
+            }
+        }
+    });
+    let mut totals = [[0.0; GROUPS.0]; ROWS];
+    for i in 0..ROWS {
+        for j in 0..GROUPS.0 {
+            totals[i][j] = sums[i][j].sum();
+        }
+    }
+    for (i, totals) in (top..).zip(totals) {
+        (first..large.rows).zip(totals).for_each(|(j, total)| sink.put(i, j, total));
+    }
+}
+
+/// Adds `ROWS` rows of `large` from `first` on, weighted by each row of `small`, to that row's sums.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn add_rows<V: Vector, T: Element, const ROWS: usize>(
+    small: Matrix<'_>,
+    large: Matrix<'_, T>,
+    first: usize,
+    sums: &mut [f32],
+    step: usize,
+) {
+    let rows: [&[T]; ROWS] = std::array::from_fn(|k| large.row(first + k));
+    let ahead = ROWS * large.row_step;
+    sweep!(at in large.columns => {
+        let mut right = [V::splat(0.0); ROWS];
+        for k in 0..ROWS {
+            prefetch(rows[k].as_ptr().wrapping_add(at.start().wrapping_add(ahead)));
+            // SAFETY: each row has `large.columns` elements.
+            right[k] = unsafe { at.load_unchecked(rows[k]) };
+        }
+        let (mut weights, mut sum) = (small.values[first..].as_ptr(), sums[at.start()..].as_mut_ptr());
+        for _ in 0..small.rows {
+            // SAFETY: `weighted_sums` has checked that `small` has a column for each row of `large`, and that
+            // `sums` has whole vectors for each of its rows.
+            unsafe {
+                let mut total = V::load(sum);
+                for k in 0..ROWS {
+                    total = V::splat(weights.wrapping_add(k).read_unaligned()).mul_add(right[k], total);
+                }
+                total.store(sum);
+            }
+            (weights, sum) = (weights.wrapping_add(small.row_step), sum.wrapping_add(step));
+        }
+    });
+}
