@@ -14,6 +14,7 @@ mod format;
 mod int8;
 mod interrupt;
 mod logs;
+mod mil;
 mod output;
 mod progress;
 mod report;
@@ -47,6 +48,7 @@ struct Cli {
 enum Command {
     Export(export::Args),
     Bench(bench::Args),
+    Mil(mil::Args),
     Report(report::Args),
     Cache(cache::Args),
     Completions(completions::Args),
@@ -57,6 +59,7 @@ impl Command {
         match self {
             Self::Export(args) => export::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Mil(args) => mil::run(args),
             Self::Report(args) => report::run(args),
             Self::Cache(args) => cache::run(args),
             Self::Completions(args) => completions::run(args),

@@ -3,4 +3,5 @@
 mod cache;
 mod cli;
 mod common;
+mod mil;
 mod report;

@@ -28,7 +28,8 @@ const PAIR: &str = r#"program(1.3) {
 }"#;
 
 fn npy(shape: &str, values: &[f32]) -> Vec<u8> {
-    let header = format!("{:117}\n", format!("{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}, }}"));
+    let header =
+        format!("{:117}\n", format!("{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}, }}"));
     let data = values.iter().flat_map(|value| value.to_le_bytes());
     b"\x93NUMPY\x01\0\x76\0".iter().copied().chain(header.bytes()).chain(data).collect()
 }
@@ -41,7 +42,9 @@ impl Folder {
         let mut weights = WeightWriter::new();
         weights.push_fp16(&[1.0, 10.0, -0.5]);
         folder.put("m/model.mil", text).put("m/weights/weight.bin", weights.finish());
-        folder.put("in/z.npy", npy("(2, 3)", &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])).put("in/a.npy", npy("(1, 1, 2, 3)", &[3.0; 6]));
+        folder
+            .put("in/z.npy", npy("(2, 3)", &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]))
+            .put("in/a.npy", npy("(1, 1, 2, 3)", &[3.0; 6]));
         folder
     }
 
@@ -81,8 +84,12 @@ m/model.mil: 2 errors (checked for M1, M2, M3, M4, M5)
     let folder = Folder::new(WIDE);
     assert_eq!(folder.mil("check m").fails(1, "m/model.mil").stdout, expected);
     assert_eq!(folder.mil("check m/model.mil --chip M4").ok().stdout, "m/model.mil: ok (checked for M4)\n");
-    let json: serde_json::Value = serde_json::from_str(&folder.mil("check m --json").fails(1, "failed").stdout).unwrap();
-    assert_eq!((&json["ok"], &json["findings"][1]["rule"], &json["findings"][1]["line"]), (&false.into(), &"R12".into(), &3.into()));
+    let json: serde_json::Value =
+        serde_json::from_str(&folder.mil("check m --json").fails(1, "failed").stdout).unwrap();
+    assert_eq!(
+        (&json["ok"], &json["findings"][1]["rule"], &json["findings"][1]["line"]),
+        (&false.into(), &"R12".into(), &3.into())
+    );
     folder.mil("run m --random").fails(1, "error[R12]");
 }
 
@@ -111,7 +118,8 @@ fn the_records_of_the_weight_file_are_checked() {
     let folder = Folder::new(PAIR);
     let mut short = WeightWriter::new();
     short.push_fp16(&[1.0]);
-    let found = folder.put("short.bin", short.finish()).mil("check m --weights short.bin").fails(1, "failed").stdout;
+    let found =
+        folder.put("short.bin", short.finish()).mil("check m --weights short.bin").fails(1, "failed").stdout;
     assert!(found.contains("error[R15]: the record at offset 64 holds 2 bytes"), "{found}");
     folder.put("alone.mil", PAIR).mil("check alone.mil").fails(0, "its records are not checked");
     folder.mil("run alone.mil --random").fails(1, "weights/weight.bin is missing");
@@ -142,7 +150,10 @@ fn inputs_are_bound_by_name() {
 fn another_function_with_weights_and_fp32_ports() {
     let folder = Folder::new(PAIR);
     folder.mil("run m --function scale in/z.npy --out y.npy").ok();
-    assert_eq!(fs::read(folder.0.path().join("y.npy")).unwrap(), npy("(2, 3)", &[1.0, 20.0, -1.5, 4.0, 50.0, -3.0]));
+    assert_eq!(
+        fs::read(folder.0.path().join("y.npy")).unwrap(),
+        npy("(2, 3)", &[1.0, 20.0, -1.5, 4.0, 50.0, -3.0])
+    );
     folder.mil("run m --function shift").fails(2, "the program has: main, scale");
 }
 
@@ -155,13 +166,20 @@ fn inputs_that_do_not_fit_are_named() {
     folder.mil("run m in --out y.npy").fails(2, "there are 2 outputs");
     folder.put("in/a.npy", npy("(3, 2)", &[0.0; 6])).mil("run m in").fails(1, "a.npy has shape [3, 2]");
     folder.put("in/a.npy", npy("(2, 3)", &[0.0; 5])).mil("run m in").fails(1, "needs 24 bytes of values");
-    folder.put("in/a.npy", npy("(2, 3)", &[1e6; 6])).mil("run m in").fails(0, "6 value(s) of `less` are not finite");
+    folder
+        .put("in/a.npy", npy("(2, 3)", &[1e6; 6]))
+        .mil("run m in")
+        .fails(0, "6 value(s) of `less` are not finite");
 }
 
 #[test]
 fn what_cannot_run_is_named() {
-    Folder::new(&PAIR.replace("sub(", "floor_div(")).mil("run m in").fails(1, "line 3: the simulator lacks the op `floor_div`");
-    Folder::new(&PAIR.replace("sub(x = z", "sub(x = q")).mil("run m in").fails(1, "m/model.mil:3:47: error: `q` is not defined");
+    Folder::new(&PAIR.replace("sub(", "floor_div("))
+        .mil("run m in")
+        .fails(1, "line 3: the simulator lacks the op `floor_div`");
+    Folder::new(&PAIR.replace("sub(x = z", "sub(x = q"))
+        .mil("run m in")
+        .fails(1, "m/model.mil:3:47: error: `q` is not defined");
     Folder::new(PAIR).mil("run m in --sim-fault fail:1").fails(1, "the evaluation failed");
 }
 

@@ -6,8 +6,8 @@ use anetrain_mil::{Chip, Diagnostic, Program};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::source::{self, Source};
 use super::show;
+use super::source::{self, Source};
 use crate::cli::output;
 
 const EXAMPLES: &str = "\
@@ -71,7 +71,10 @@ fn examine(source: &Source, args: &Args) -> Result<Vec<Diagnostic>> {
         if path.is_file() || args.weights.is_some() {
             weights.push((written, source::read_weights(&path)?));
         } else {
-            output::warn(format!("the weight file {} is missing, so its records are not checked", path.display()));
+            output::warn(format!(
+                "the weight file {} is missing, so its records are not checked",
+                path.display()
+            ));
         }
     }
     Ok(source::findings(&program, &weights, args.chip))

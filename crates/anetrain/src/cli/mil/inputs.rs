@@ -26,11 +26,18 @@ pub fn assign<'a>(ports: &'a [Binding], words: &[String]) -> Result<BTreeMap<&'a
         match (port(name), ports) {
             (Some(name), _) => add(name, PathBuf::from(path))?,
             (None, [only]) if path == word => add(&only.name, PathBuf::from(path))?,
-            (None, _) => return Err(usage(format!("there is no input `{name}`; pass NAME=FILE.npy for {}", list(ports)))),
+            (None, _) => {
+                return Err(usage(format!(
+                    "there is no input `{name}`; pass NAME=FILE.npy for {}",
+                    list(ports)
+                )));
+            }
         }
     }
     for folder in folders {
-        let named = ports.iter().map(|port| (port.name.as_str(), Path::new(folder).join(format!("{}.npy", port.name))));
+        let named = ports
+            .iter()
+            .map(|port| (port.name.as_str(), Path::new(folder).join(format!("{}.npy", port.name))));
         let present: Vec<_> = named.filter(|(_, path)| path.exists()).collect();
         ensure!(!present.is_empty(), "{folder} has no NAME.npy for {}", list(ports));
         present.into_iter().try_for_each(|(name, path)| add(name, path))?;
@@ -40,7 +47,8 @@ pub fn assign<'a>(ports: &'a [Binding], words: &[String]) -> Result<BTreeMap<&'a
 
 /// The ports with their types.
 pub fn list<'a>(ports: impl IntoIterator<Item = &'a Binding>) -> String {
-    let each = ports.into_iter().map(|Binding { name, ty, .. }| format!("`{name}` ({} {:?})", ty.dtype, ty.shape));
+    let each =
+        ports.into_iter().map(|Binding { name, ty, .. }| format!("`{name}` ({} {:?})", ty.dtype, ty.shape));
     each.collect::<Vec<_>>().join(", ")
 }
 
@@ -50,7 +58,11 @@ pub fn load(port: &Binding, path: &Path) -> Result<Vec<f32>> {
     let bytes = source::read(path, source::MAX_DATA_BYTES)?;
     let npy::Array { shape, values } = npy::parse(&bytes).with_context(|| format!("cannot read {file}"))?;
     let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&extent| extent != 1).collect::<Vec<_>>();
-    ensure!(squeezed(&shape) == squeezed(&ty.shape), "{file} has shape {shape:?}, but the input `{name}` has {:?}", ty.shape);
+    ensure!(
+        squeezed(&shape) == squeezed(&ty.shape),
+        "{file} has shape {shape:?}, but the input `{name}` has {:?}",
+        ty.shape
+    );
     if let Some((least, most)) = whole_range(ty.dtype) {
         let fits = |value: &&f32| value.fract() == 0.0 && (least..=most).contains(&(**value as i64));
         if let Some(value) = values.iter().find(|value| !fits(value)) {
@@ -59,7 +71,9 @@ pub fn load(port: &Binding, path: &Path) -> Result<Vec<f32>> {
     }
     let lost = values.iter().filter(|&&value| !DType::Fp16.round(value.into()).is_finite()).count();
     if lost > 0 {
-        output::warn(format!("{lost} value(s) in {file} are NaN or beyond fp16, and are infinite on the engine"));
+        output::warn(format!(
+            "{lost} value(s) in {file} are NaN or beyond fp16, and are infinite on the engine"
+        ));
     }
     Ok(values)
 }

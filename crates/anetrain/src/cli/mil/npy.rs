@@ -33,10 +33,15 @@ pub fn parse(bytes: &[u8]) -> Result<Array> {
     let shape: Vec<usize> = extents.collect::<Result<_, _>>().ok().with_context(malformed)?;
     ensure!(shape.len() <= MAX_RANK, "it has more than {MAX_RANK} axes");
 
-    let (size, decode) = element(descr)
-        .with_context(|| format!("its elements are `{descr:.40}`, and only floats, integers and booleans can be read"))?;
+    let (size, decode) = element(descr).with_context(|| {
+        format!("its elements are `{descr:.40}`, and only floats, integers and booleans can be read")
+    })?;
     let needed = shape.iter().fold(size, |bytes, &extent| bytes.saturating_mul(extent));
-    ensure!(data.len() == needed, "its shape {shape:?} needs {needed} bytes of values, but it has {}", data.len());
+    ensure!(
+        data.len() == needed,
+        "its shape {shape:?} needs {needed} bytes of values, but it has {}",
+        data.len()
+    );
     let value = |index| {
         let at = if is_column_major { column_major(index, &shape) } else { index };
         decode(&data[at * size..][..size])
@@ -49,7 +54,9 @@ fn split(bytes: &[u8]) -> Result<(String, &[u8])> {
     ensure!(!bytes.starts_with(b"PK"), "it is an .npz archive; unzip it into a folder and pass that");
     let parts = match bytes.strip_prefix(MAGIC).context("it is not a .npy file")? {
         [1, _, a, b, rest @ ..] => rest.split_at_checked(u16::from_le_bytes([*a, *b]).into()),
-        [2 | 3, _, a, b, c, d, rest @ ..] => rest.split_at_checked(u32::from_le_bytes([*a, *b, *c, *d]) as usize),
+        [2 | 3, _, a, b, c, d, rest @ ..] => {
+            rest.split_at_checked(u32::from_le_bytes([*a, *b, *c, *d]) as usize)
+        }
         [version @ (0 | 4..), ..] => bail!("it has .npy version {version}, and only 1 to 3 are known"),
         _ => None,
     };
@@ -115,7 +122,8 @@ mod tests {
 
     #[test]
     fn either_byte_order_and_memory_order() {
-        let values = |descr, order, shape, data: &[u8]| parse(&file(descr, order, shape, data)).unwrap().values;
+        let values =
+            |descr, order, shape, data: &[u8]| parse(&file(descr, order, shape, data)).unwrap().values;
         assert_eq!(values("'>i2'", "False", "(2,)", &[0xff, 0xfe, 1, 0]), [-2.0, 256.0]);
         assert_eq!(values("'<u2'", "False", "(2,)", &[0xff, 0xfe, 1, 0]), [65279.0, 1.0]);
         assert_eq!(values("\"<f8\"", "False", "()", &1.5f64.to_le_bytes()), [1.5]);
@@ -150,7 +158,9 @@ mod tests {
             assert!(parse(&whole[..at]).is_err());
             for byte in 0..=u8::MAX {
                 let changed = [&whole[..at], &[byte], &whole[at + 1..]].concat();
-                assert!(parse(&changed).iter().all(|it| it.values.len() == it.shape.iter().product::<usize>()));
+                assert!(
+                    parse(&changed).iter().all(|it| it.values.len() == it.shape.iter().product::<usize>())
+                );
             }
         }
     }

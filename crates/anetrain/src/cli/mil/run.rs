@@ -74,7 +74,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let mut records = Vec::new();
     for (port, path) in outputs.into_iter().zip(paths) {
-        let values = results.get(&port.name).with_context(|| format!("the device has no output `{}`", port.name))?;
+        let values =
+            results.get(&port.name).with_context(|| format!("the device has no output `{}`", port.name))?;
         if let Some(path) = &path {
             write(path, &npy::format(port.ty.dtype, &port.ty.shape, values))?;
         }
@@ -86,7 +87,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     if args.json {
         let (name, chip) = (device::name(Some(&device)), device.info().chip);
-        return output::json(&json!({ "device": name, "chip": chip, "function": function.name, "outputs": records }));
+        return output::json(
+            &json!({ "device": name, "chip": chip, "function": function.name, "outputs": records }),
+        );
     }
     records.iter().try_for_each(output::line)
 }
@@ -99,7 +102,11 @@ fn invalid(source: &Source, error: anetrain_mil::Error) -> anyhow::Error {
 fn choose<'a>(program: &'a Program, name: Option<&str>) -> Result<&'a Function> {
     name.map_or(program.main(), |name| program.function(name)).ok_or_else(|| {
         let names: Vec<_> = program.functions.iter().map(|function| function.name.as_str()).collect();
-        usage(format!("there is no function `{}`; the program has: {}", name.unwrap_or("main"), names.join(", ")))
+        usage(format!(
+            "there is no function `{}`; the program has: {}",
+            name.unwrap_or("main"),
+            names.join(", ")
+        ))
     })
 }
 
@@ -113,7 +120,11 @@ fn load(
 ) -> Result<anetrain_ane::Program> {
     let files = source.weight_files(program, weights)?;
     if files.len() > 1 {
-        bail!("{} names {} weight files, and a program can have only one (R16)", source.path.display(), files.len());
+        bail!(
+            "{} names {} weight files, and a program can have only one (R16)",
+            source.path.display(),
+            files.len()
+        );
     }
     let weights = files.iter().map(|(written, path)| Ok((*written, source::read_weights(path)?)));
     let weights = weights.collect::<Result<Vec<_>>>()?;
@@ -126,7 +137,8 @@ fn load(
     if !shown.is_empty() {
         output::note(shown.trim_end());
     }
-    let loaded = device.load(&as_main(&source.text, program, function), weights.first().map(|it| it.1.as_slice()));
+    let loaded =
+        device.load(&as_main(&source.text, program, function), weights.first().map(|it| it.1.as_slice()));
     device.take_notices().iter().for_each(output::warn);
     loaded.with_context(|| format!("cannot run {}", source.path.display()))
 }
@@ -172,14 +184,19 @@ fn destinations(out: Option<&Path>, outputs: &[&Value]) -> Result<Vec<Option<Pat
     let Some(out) = out else { return Ok(vec![None; outputs.len()]) };
     if out.extension().is_some_and(|it| it.eq_ignore_ascii_case("npy")) && !out.is_dir() {
         if outputs.len() != 1 {
-            return Err(usage(format!("--out names one file, but there are {} outputs; name a folder", outputs.len())));
+            return Err(usage(format!(
+                "--out names one file, but there are {} outputs; name a folder",
+                outputs.len()
+            )));
         }
         return Ok(vec![Some(out.to_owned())]);
     }
     // A Mac's disk takes `y.npy` and `Y.npy` for one file.
     let mut names: Vec<_> = outputs.iter().map(|port| port.name.as_str()).collect();
     names.sort_by_cached_key(|name| name.to_lowercase());
-    if let Some(pair) = names.windows(2).find(|pair| pair[0] != pair[1] && pair[0].eq_ignore_ascii_case(pair[1])) {
+    if let Some(pair) =
+        names.windows(2).find(|pair| pair[0] != pair[1] && pair[0].eq_ignore_ascii_case(pair[1]))
+    {
         bail!("the outputs `{}` and `{}` would share a file on a Mac; rename one", pair[0], pair[1]);
     }
     Ok(outputs.iter().map(|port| Some(out.join(format!("{}.npy", port.name)))).collect())

@@ -21,24 +21,40 @@ pub struct Source {
 impl Source {
     /// Reads a file, or the `model.mil` of a folder such as an `.mlmodelc`.
     pub fn read(path: &Path) -> Result<Self> {
-        let is_package = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("mlpackage") || it.eq_ignore_ascii_case("mlmodel"));
-        ensure!(!is_package, "{} holds no MIL text; `xcrun coremlcompiler compile` makes an .mlmodelc that does", path.display());
+        let is_package = path
+            .extension()
+            .is_some_and(|it| it.eq_ignore_ascii_case("mlpackage") || it.eq_ignore_ascii_case("mlmodel"));
+        ensure!(
+            !is_package,
+            "{} holds no MIL text; `xcrun coremlcompiler compile` makes an .mlmodelc that does",
+            path.display()
+        );
         let path = if path.is_dir() { path.join("model.mil") } else { path.to_owned() };
-        let text = decode(read(&path, limits::TEXT_BYTES as u64)?).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = decode(read(&path, limits::TEXT_BYTES as u64)?)
+            .with_context(|| format!("cannot read {}", path.display()))?;
         let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\u{1a}']);
         Ok(Self { path, text: text.replace("\r\n", "\n").replace('\r', "\n") })
     }
 
     /// Each weight file that the program names, with where it should lie. `given` stands in for the only one.
-    pub fn weight_files<'a>(&self, program: &'a Program, given: Option<&Path>) -> Result<Vec<(&'a str, PathBuf)>> {
+    pub fn weight_files<'a>(
+        &self,
+        program: &'a Program,
+        given: Option<&Path>,
+    ) -> Result<Vec<(&'a str, PathBuf)>> {
         let written = program.weight_paths();
         if given.is_some() && written.len() != 1 {
             let (path, count) = (self.path.display(), written.len());
-            return Err(exit::usage(format!("--weights stands for a program's one weight file, but {path} names {count}")));
+            return Err(exit::usage(format!(
+                "--weights stands for a program's one weight file, but {path} names {count}"
+            )));
         }
         let folder = self.path.parent().unwrap_or(Path::new(""));
         let resolve = |written: &str| folder.join(written.strip_prefix("@model_path/").unwrap_or(written));
-        Ok(written.into_iter().map(|written| (written, given.map_or_else(|| resolve(written), Path::to_owned))).collect())
+        Ok(written
+            .into_iter()
+            .map(|written| (written, given.map_or_else(|| resolve(written), Path::to_owned)))
+            .collect())
     }
 }
 
