@@ -4,6 +4,7 @@
 
 mod compare;
 mod coreml;
+mod data;
 mod display;
 mod fuzz_mil;
 mod mpi;
@@ -19,6 +20,8 @@ enum Task {
     Coreml(coreml::Args),
     /// Feed mutated MIL text and weight files to the parser, the checker and the simulator
     FuzzMil(fuzz_mil::Args),
+    /// Rewrite the data fixtures, or measure the data readers' limits and scaling
+    Data(data::Args),
     /// Read a run's events with TensorBoard, and its report with Chromium
     Display,
     /// Train under mpirun on loopback, and compare with one process
@@ -31,6 +34,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Coreml(args) => coreml::run(&args),
         Task::FuzzMil(args) => fuzz_mil::run(&args),
+        Task::Data(args) => data::run(&args),
         Task::Display => display::run(),
         Task::Mpi(args) => mpi::run(&args),
         Task::Tools(args) => tools::install(&args),

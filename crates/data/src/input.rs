@@ -85,7 +85,25 @@ pub(crate) fn count_lines(bytes: &[u8]) -> u64 {
 }
 
 fn buffered(reader: impl Read + 'static) -> Input {
-    BufReader::with_capacity(BUFFER_BYTES, Box::new(reader))
+    BufReader::with_capacity(BUFFER_BYTES, Box::new(Filling(reader)))
+}
+
+/// Fills each buffer, so that a look at the start of a file sees more than a decoder's first few bytes.
+struct Filling<R>(R);
+
+impl<R: Read> Read for Filling<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match self.0.read(&mut buffer[filled..]) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(filled)
+    }
 }
 
 /// UTF-16 without its mark shows by the zero bytes of its first ASCII characters.

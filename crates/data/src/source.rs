@@ -149,6 +149,11 @@ impl Files {
         self.list.iter().map(|file| file.path.as_path())
     }
 
+    /// What the user should be told about the choice of files. A dataset's summary repeats these.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+
     /// Their size on disk.
     pub fn bytes(&self) -> u64 {
         self.list.iter().map(|file| file.bytes).sum()

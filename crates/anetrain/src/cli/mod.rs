@@ -7,6 +7,7 @@ mod cache;
 mod completions;
 mod config;
 mod curve;
+mod data;
 mod device;
 mod exit;
 mod export;
@@ -49,6 +50,7 @@ enum Command {
     Export(export::Args),
     Bench(bench::Args),
     Mil(mil::Args),
+    Data(data::Args),
     Report(report::Args),
     Cache(cache::Args),
     Completions(completions::Args),
@@ -60,6 +62,7 @@ impl Command {
             Self::Export(args) => export::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Mil(args) => mil::run(args),
+            Self::Data(args) => data::run(args),
             Self::Report(args) => report::run(args),
             Self::Cache(args) => cache::run(args),
             Self::Completions(args) => completions::run(args),

@@ -3,5 +3,6 @@
 mod cache;
 mod cli;
 mod common;
+mod data;
 mod mil;
 mod report;

@@ -55,12 +55,22 @@ impl<'a> Answers<'a> {
         let rest = after.strip_prefix(self.marker).unwrap_or_else(|| self.after_added_token(after));
         let end = self.text.strip_suffix(rest)?.len();
         let start = shared_prefix(before, self.text);
-        // Between the generation prompt and the text may lie more that the model writes, such as `<think>`.
-        let prompt =
-            self.prompt.get_or_insert_with(|| generation_prompt(self.renderer, turn).unwrap_or_default());
-        let lead = self.text.get(self.done..start)?.rsplit_once(prompt.as_str()).map_or("", |(_, lead)| lead);
-        let is_in_turn = !self.marker.is_empty() && !lead.contains(self.marker);
-        Some(if is_in_turn { start - lead.len()..end } else { start..end })
+        Some(start - self.lead(turn, self.text.get(self.done..start)?).len()..end)
+    }
+
+    /// The end of `before` that follows the generation prompt: what the model writes ahead of its text, such as
+    /// `<think>`.
+    fn lead(&mut self, turn: usize, before: &'a str) -> &'a str {
+        let renderer = self.renderer;
+        let prompt = self.prompt.get_or_insert_with(|| generation_prompt(renderer, turn).unwrap_or_default());
+        let lead = if prompt.is_empty() {
+            let asked = renderer.render(&renderer.messages[..turn], true).ok();
+            asked.and_then(|asked| before.strip_prefix(asked.get(self.done..)?))
+        } else {
+            before.rsplit_once(prompt.as_str()).map(|(_, lead)| lead)
+        };
+        // A marker in between shows that the match lies in an earlier turn.
+        lead.filter(|lead| !lead.contains(self.marker)).unwrap_or_default()
     }
 
     /// For templates in which later turns depend on this one's tool calls.

@@ -2,16 +2,52 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Tuple, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
 const MAX_JSON_DEPTH: usize = 140;
 
 pub(super) fn install(environment: &mut Environment<'_>) {
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(method);
+    // To Jinja, whatever has a length and items is a sequence, and `None` is not iterable.
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
+    });
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+}
+
+/// The methods of Python's strings and lists: `pycompat`'s, and some that it lacks.
+fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
+    let missing = || invalid("index: the value is not there");
+    let triple = |parts: [&str; 3]| Value::from(Tuple::from(parts.map(Value::from)));
+    match (value.as_str(), name, args.first().and_then(Value::as_str)) {
+        (Some(text), "removeprefix", Some(part)) => Ok(text.strip_prefix(part).unwrap_or(text).into()),
+        (Some(text), "removesuffix", Some(part)) => Ok(text.strip_suffix(part).unwrap_or(text).into()),
+        (Some(text), "partition", Some(part)) => {
+            Ok(triple(text.split_once(part).map_or([text, "", ""], |(a, b)| [a, part, b])))
+        }
+        (Some(text), "rpartition", Some(part)) => {
+            Ok(triple(text.rsplit_once(part).map_or(["", "", text], |(a, b)| [a, part, b])))
+        }
+        (Some(text), "rsplit", Some(part)) => {
+            let most =
+                args.get(1).and_then(Value::as_usize).map_or(usize::MAX, |splits| splits.saturating_add(1));
+            let paid =
+                text.rsplitn(most, part).map(|piece| state.consume_fuel(1).map(|()| Value::from(piece)));
+            Ok(paid.collect::<Result<Vec<_>, _>>()?.into_iter().rev().collect())
+        }
+        (Some(text), "index", Some(part)) if args.len() == 1 => {
+            Ok(text[..text.find(part).ok_or_else(missing)?].chars().count().into())
+        }
+        (None, "index", _) if value.kind() == ValueKind::Seq && args.len() == 1 => {
+            state.consume_fuel(value.len().unwrap_or(0) as u64)?;
+            Ok(value.try_iter()?.position(|item| item == args[0]).ok_or_else(missing)?.into())
+        }
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),
+    }
 }
 
 pub(super) fn invalid(detail: impl Into<String>) -> Error {

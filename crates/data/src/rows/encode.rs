@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
-use super::{Body, Form, Row};
+use super::{Body, Form, Row, notes};
 use crate::chat::{self, Renderer};
 use crate::{Chat, Example, Result, Tokenizer, Warning, text};
 
@@ -17,7 +17,7 @@ pub(crate) struct Encoded {
     pub length: usize,
     /// Whether the cut took targets.
     pub is_cut: bool,
-    /// What the user should know about it, each completing "in 3 rows, ".
+    /// What the user should know about it.
     pub notes: Vec<&'static str>,
 }
 
@@ -28,10 +28,6 @@ pub(crate) struct Encoder<'a> {
     marker: OnceLock<Option<String>>,
 }
 
-const SPECIAL_TOKEN: &str = "a message spells one of the model's special tokens, which is read as that token, as transformers reads it";
-const NO_TOOLS: &str = "the chat template leaves out `tools`, so the model will not see them";
-const NO_CALLS: &str = "the chat template leaves out `tool_calls`, so the model will not learn them";
-
 impl<'a> Encoder<'a> {
     pub fn new(tokenizer: &'a Tokenizer, seq_len: usize) -> Self {
         Self { tokenizer, max_ids: seq_len.saturating_add(1), marker: OnceLock::new() }
@@ -40,7 +36,10 @@ impl<'a> Encoder<'a> {
     pub fn encode(&self, row: Row) -> Result<Encoded, String> {
         let mut notes = Vec::new();
         let example = match row.body {
-            Body::Text(text) => self.text(&text),
+            Body::Text(text) => {
+                notes.extend(notes::of_text(&text));
+                self.text(&text)
+            }
             Body::Chat(chat) => self.chat(chat, &mut notes),
         };
         let mut example = example.map_err(|error| error.to_string())?;
@@ -84,11 +83,7 @@ impl<'a> Encoder<'a> {
                 break;
             }
         }
-        let mut contents = chat.messages.iter().filter_map(|message| message["content"].as_str());
-        notes.extend(contents.any(|text| tokenizer.spells_special(text)).then_some(SPECIAL_TOKEN));
-        let calls = chat.messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
-        notes.extend(is_left_out(&chat.tools, &text).then_some(NO_TOOLS));
-        notes.extend(is_left_out(calls, &text).then_some(NO_CALLS));
+        notes.extend(notes::of_chat(&chat, &text, tokenizer));
         Ok(Example { ids, targets })
     }
 
@@ -141,10 +136,4 @@ fn simplify_calls(chat: &mut Chat) -> bool {
         }
     }
     chat.messages != before
-}
-
-/// Whether the first of these tools, or calls, is not named in the rendered chat.
-fn is_left_out<'a>(functions: impl IntoIterator<Item = &'a Value>, text: &str) -> bool {
-    let name = |function: &'a Value| function["function"]["name"].as_str().or(function["name"].as_str());
-    functions.into_iter().next().and_then(name).is_some_and(|name| !text.contains(name))
 }

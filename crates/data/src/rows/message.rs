@@ -6,6 +6,7 @@ use super::form::{excerpt, kind, list, structure};
 
 const ROLE_FIELDS: [&str; 2] = ["role", "from"];
 const CONTENT_FIELDS: [&str; 3] = ["content", "value", "text"];
+const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// ShareGPT's role for a turn whose text is a tool call.
 const CALLER: &str = "function_call";
@@ -50,8 +51,7 @@ pub(super) fn parse(message: Value) -> Result<Value, String> {
 
     let mut message = Map::from_iter([("role".to_owned(), role.into())]);
     match content {
-        Some(Value::Null) if !calls.is_empty() => message.insert("content".into(), Value::Null),
-        None if !calls.is_empty() => None,
+        None | Some(Value::Null) if !calls.is_empty() => None,
         None => return Err("`content` is missing".into()),
         Some(content) => message.insert("content".into(), text(content, role)?),
     };
@@ -66,6 +66,11 @@ pub(super) fn parse(message: Value) -> Result<Value, String> {
     message.extend(
         fields.into_iter().filter(|(name, value)| !value.is_null() && name != "role" && name != "content"),
     );
+    // As in transformers, reasoning is offered under both of the names that templates read.
+    if let Some(reasoning) = REASONING_FIELDS.iter().find_map(|&name| message.get(name)).cloned() {
+        message.entry(REASONING_FIELDS[1]).or_insert(reasoning.clone());
+        message.insert(REASONING_FIELDS[0].into(), reasoning);
+    }
     Ok(message.into())
 }
 

@@ -6,6 +6,7 @@ mod form;
 mod json;
 mod literal;
 mod message;
+mod notes;
 mod parquet;
 mod store;
 

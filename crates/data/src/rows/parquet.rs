@@ -46,7 +46,9 @@ pub(super) fn read(path: &Path, counter: &Counter, emit: Emit<'_>) -> Result<()>
             counter.add(share(number + 1) - share(number));
             number += 1;
             let mut bytes = 0;
-            let record = match object(&row, &mut bytes) {
+            let cells =
+                row.get_column_iter().map(|(name, field)| Ok((name.clone(), value(field, &mut bytes)?)));
+            let record = match cells.collect() {
                 _ if bytes > MAX_ROW_BYTES => Record::Bad(too_long()),
                 Ok(cells) => Record::Cells(cells, bytes),
                 Err(cause) => Record::Bad(cause),
@@ -72,7 +74,7 @@ fn wanted_columns(schema: &Type) -> Result<Arc<SchemaDescriptor>, String> {
     Ok(Arc::new(SchemaDescriptor::new(Arc::new(wanted.build().map_err(|error| error.to_string())?))))
 }
 
-/// Every struct of a column has every field, so a null stands for a field that this one lacks.
+/// Every struct in a column has every field, so a null stands for a field that this one lacks.
 fn object(row: &Row, bytes: &mut usize) -> Result<Value, String> {
     let present = row.get_column_iter().filter(|(_, field)| !matches!(field, Field::Null));
     present.map(|(name, field)| Ok((name.clone(), value(field, bytes)?))).collect()

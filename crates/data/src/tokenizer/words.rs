@@ -33,6 +33,8 @@ struct Slot {
 
 pub(super) struct Words {
     anchor_ids: usize,
+    /// The bytes after which not to cut. SentencePiece starts afresh after an added token, with a space of its own.
+    token_ends: [bool; 256],
     /// Idle caches. A thread takes one for the length of a call.
     pool: Mutex<Vec<Cache>>,
 }
@@ -58,16 +60,24 @@ impl Words {
         });
         let normalizers = steps(serde_json::to_value(inner.get_normalizer()).ok()?, "normalizers");
         let splitters = steps(serde_json::to_value(inner.get_pre_tokenizer()).ok()?, "pretokenizers");
+        let mut token_ends = [false; 256];
         let cuts_hold = if splitters.iter().any(|step| step["type"] == "ByteLevel") {
             normalizers.iter().all(|step| step["type"] == "NFC") && byte_level_cuts(&splitters)
         } else {
+            for token in inner.get_added_tokens_decoder().values() {
+                token_ends[usize::from(token.content.bytes().last()?)] = true;
+            }
             let spans_cut = |token: &String| token.trim_start_matches(['▁', ' ']).contains(['▁', ' ']);
             !model.ignore_merges
                 && normalizers.iter().chain(&splitters).all(marks_spaces)
                 && !vocab.any(spans_cut)
         };
         let anchor_ids = encode_whole(inner, ANCHOR).ok()?.len();
-        (plain_model && plain_added && cuts_hold).then(|| Self { anchor_ids, pool: Mutex::default() })
+        (plain_model && plain_added && cuts_hold).then(|| Self {
+            anchor_ids,
+            token_ends,
+            pool: Mutex::default(),
+        })
     }
 
     pub fn encode(&self, inner: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
@@ -77,7 +87,7 @@ impl Words {
         let mut ids = Vec::with_capacity(text.len() / 3);
         let (bytes, mut start) = (text.as_bytes(), 0);
         for end in 1..=bytes.len() {
-            if is_cut(bytes, end) {
+            if is_cut(bytes, end) && (end == bytes.len() || !self.token_ends[usize::from(bytes[end - 1])]) {
                 let word = &text[start..end];
                 if start == 0 {
                     ids.extend(encode_whole(inner, word)?);

@@ -1,0 +1,102 @@
+//! `anetrain data`: checking data, tokenizing it, and training a tokenizer on it.
+
+mod check;
+mod tokenize;
+mod train_tokenizer;
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use anetrain_data::{Source, Tokenizer};
+use anetrain_train::{Event, Opened, Progress, Unit};
+use clap::ValueHint;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::progress::View;
+
+/// Check and preview data, write token files, or train a tokenizer
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Check(check::Args),
+    Tokenize(tokenize::Args),
+    TrainTokenizer(train_tokenizer::Args),
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args.command {
+        Command::Check(args) => check::run(&args),
+        Command::Tokenize(args) => tokenize::run(&args),
+        Command::TrainTokenizer(args) => train_tokenizer::run(&args),
+    }
+}
+
+/// The data, named as `train` names it or without a flag.
+#[derive(clap::Args)]
+#[group(id = "input", required = true, multiple = false)]
+struct Input {
+    /// A file or folder of text, rows or token ids
+    #[arg(value_name = "DATA", value_hint = ValueHint::AnyPath)]
+    path: Option<PathBuf>,
+    /// The same, as a flag
+    #[arg(long, value_name = "DATA", value_hint = ValueHint::AnyPath)]
+    data: Option<PathBuf>,
+}
+
+impl Input {
+    fn path(&self) -> &Path {
+        self.path.as_deref().or(self.data.as_deref()).expect("one of the two is required")
+    }
+
+    fn find(&self) -> anyhow::Result<Source> {
+        Ok(Source::find(self.path())?)
+    }
+}
+
+/// Whose tokens to use. No weights are read or downloaded.
+#[derive(clap::Args)]
+#[group(id = "vocabulary")]
+struct Vocabulary {
+    /// The model that will be trained, for its tokenizer and chat template: a folder, hub id or preset
+    #[arg(long, value_hint = ValueHint::AnyPath, value_parser = NonEmptyStringValueParser::new())]
+    model: Option<String>,
+    /// A tokenizer file, folder or hub id, in place of the model's
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath, value_parser = NonEmptyStringValueParser::new())]
+    tokenizer: Option<String>,
+}
+
+impl Vocabulary {
+    fn open(&self, view: &mut View) -> anyhow::Result<(Option<Opened>, Option<Tokenizer>)> {
+        let mut open = |model: &String, tokenizer: Option<&String>| {
+            let mut source = anetrain_train::Source::new(model);
+            source.tokenizer = tokenizer.cloned();
+            source.open(&mut |event| view.event(&event))
+        };
+        Ok(match (&self.model, &self.tokenizer) {
+            (Some(model), tokenizer) => {
+                let opened = open(model, tokenizer.as_ref())?;
+                let tokenizer = opened.tokenizer.clone();
+                (Some(opened), tokenizer)
+            }
+            (None, Some(path)) if Path::new(path).exists() => (None, Some(Tokenizer::load(path)?)),
+            (None, Some(model)) => (None, Some(open(model, None)?.require_tokenizer()?.clone())),
+            (None, None) => (None, None),
+        })
+    }
+}
+
+/// A progress callback that shows `task`.
+fn showing(view: &mut View, task: &str) -> impl FnMut(anetrain_data::Progress) -> ControlFlow<()> {
+    move |read| {
+        let mut progress = Progress::default();
+        (progress.task, progress.unit) = (task.into(), Unit::Bytes);
+        (progress.done, progress.total) = (read.done_bytes, Some(read.total_bytes));
+        view.event(&Event::Progress(progress));
+        ControlFlow::Continue(())
+    }
+}

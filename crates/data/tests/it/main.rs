@@ -1,0 +1,11 @@
+//! The crate through its public interface. `fixtures/expected.json` holds the answers of transformers and
+//! SentencePiece; `cargo xtask data fixtures` writes it.
+
+mod chats;
+mod common;
+mod files;
+mod forms;
+mod limits;
+mod packing;
+mod streams;
+mod tokenizers;
