@@ -12,6 +12,7 @@ mod device;
 mod exit;
 mod export;
 mod format;
+mod generate;
 mod int8;
 mod interrupt;
 mod logs;
@@ -47,6 +48,8 @@ struct Cli {
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "one value exists, once")]
 enum Command {
+    Generate(generate::Args),
+    Chat(generate::chat::Args),
     Export(export::Args),
     Bench(bench::Args),
     Mil(mil::Args),
@@ -59,6 +62,8 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Generate(args) => generate::run(args),
+            Self::Chat(args) => generate::chat::run(args),
             Self::Export(args) => export::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Mil(args) => mil::run(args),

@@ -74,7 +74,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// The chat with the user's new turn, and its ids. The oldest turns go if they leave no room for an answer.
-fn with_turn(chat: &Chat, turn: &str, session: &Session, max_tokens: usize) -> anyhow::Result<(Chat, Vec<u32>)> {
+fn with_turn(
+    chat: &Chat,
+    turn: &str,
+    session: &Session,
+    max_tokens: usize,
+) -> anyhow::Result<(Chat, Vec<u32>)> {
     let (mut chat, context) = (chat.clone(), session.context());
     chat.push("user", turn);
     let (first, whole) = (usize::from(chat.messages[0]["role"] == "system"), chat.messages.len());
@@ -84,9 +89,14 @@ fn with_turn(chat: &Chat, turn: &str, session: &Session, max_tokens: usize) -> a
         prompt = session.tokenizer().encode_chat(&chat, true)?;
     }
     let tokens = prompt.len();
-    anyhow::ensure!(tokens <= context, "the turn takes {tokens} tokens, but the model's context is {context}");
+    anyhow::ensure!(
+        tokens <= context,
+        "the turn takes {tokens} tokens, but the model's context is {context}"
+    );
     if let gone @ 1.. = whole - chat.messages.len() {
-        output::warn(format!("the context of {context} tokens is full, so the oldest {gone} turns are forgotten"));
+        output::warn(format!(
+            "the context of {context} tokens is full, so the oldest {gone} turns are forgotten"
+        ));
     }
     Ok((chat, prompt))
 }
@@ -117,7 +127,8 @@ fn edit_line(first: bool) -> anyhow::Result<Option<String>> {
     }
     let mark = Styled::new(if first { ">" } else { " " });
     let look = RenderConfig::empty().with_prompt_prefix(mark).with_answered_prompt_prefix(mark);
-    match Text::new("").with_render_config(look.with_canceled_prompt_indicator("".into())).prompt_skippable() {
+    match Text::new("").with_render_config(look.with_canceled_prompt_indicator("".into())).prompt_skippable()
+    {
         Err(InquireError::OperationInterrupted) => Err(exit::interrupted("interrupted")),
         line => line.context("cannot read from the terminal"),
     }

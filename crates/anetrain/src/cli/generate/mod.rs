@@ -89,7 +89,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 fn read_input() -> anyhow::Result<String> {
     let mut input = Vec::new();
-    std::io::stdin().take(MOST_INPUT_BYTES + 1).read_to_end(&mut input).context("cannot read standard input")?;
+    std::io::stdin()
+        .take(MOST_INPUT_BYTES + 1)
+        .read_to_end(&mut input)
+        .context("cannot read standard input")?;
     check_size(input.len())?;
     as_text(&input)
 }

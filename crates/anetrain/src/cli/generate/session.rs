@@ -22,10 +22,22 @@ pub struct Args {
     #[arg(long)]
     no_think: bool,
     /// Divides the logits; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.7, help_heading = "Sampling", allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "T",
+        default_value_t = 0.7,
+        help_heading = "Sampling",
+        allow_negative_numbers = true
+    )]
     temperature: f64,
     /// Choose among the likeliest tokens whose chances add up to P; 1 for all
-    #[arg(long, value_name = "P", default_value_t = 0.95, help_heading = "Sampling", allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "P",
+        default_value_t = 0.95,
+        help_heading = "Sampling",
+        allow_negative_numbers = true
+    )]
     top_p: f64,
     /// Choose among the K likeliest tokens; 0 for all
     #[arg(long, value_name = "K", default_value_t = 0, help_heading = "Sampling")]
@@ -92,7 +104,10 @@ pub struct Session {
 
 impl Session {
     /// Also gives what `prompt` makes with the tokenizer, which it does before the weights are read.
-    pub fn open(args: &Args, prompt: impl FnOnce(&Tokenizer) -> anyhow::Result<Vec<u32>>) -> anyhow::Result<(Self, Vec<u32>)> {
+    pub fn open(
+        args: &Args,
+        prompt: impl FnOnce(&Tokenizer) -> anyhow::Result<Vec<u32>>,
+    ) -> anyhow::Result<(Self, Vec<u32>)> {
         let (device, options) = args.device.open()?;
         let mut view = View::tasks();
         let mut opened = args.source.open(&mut view)?;
@@ -110,10 +125,13 @@ impl Session {
             return Ok((Self { generator, device: name, int8 }, prompt));
         }
         view.task("timing the Neural Engine and the CPU");
-        let (generator, race) = Generator::on_faster(params, on_device, opened.model, tokenizer, output::warn)?;
+        let (generator, race) =
+            Generator::on_faster(params, on_device, opened.model, tokenizer, output::warn)?;
         let device = if race.cpu_won() { device::name(None) } else { name };
         let [ane, cpu] = [race.device_s, race.cpu_s].map(|seconds| number(1e3 * seconds));
-        output::note(format!("a token takes {ane} ms on ane and {cpu} ms on cpu, so decoding is on {device}"));
+        output::note(format!(
+            "a token takes {ane} ms on ane and {cpu} ms on cpu, so decoding is on {device}"
+        ));
         Ok((Self { generator, device, int8 }, prompt))
     }
 
@@ -126,7 +144,12 @@ impl Session {
     }
 
     /// Continues `prompt` until the model, Ctrl-C or a closed pipe ends it. `streams` prints the text as a line.
-    pub fn generate(&mut self, prompt: &[u32], sampling: &Sampling, streams: bool) -> anyhow::Result<Generation> {
+    pub fn generate(
+        &mut self,
+        prompt: &[u32],
+        sampling: &Sampling,
+        streams: bool,
+    ) -> anyhow::Result<Generation> {
         let mut view = View::tasks();
         view.task("preparing");
         let prepared = self.generator.prepare(prompt, sampling);
