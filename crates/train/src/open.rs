@@ -105,6 +105,11 @@ impl Opened {
         Ok(self.model.load(tuning, seed)?)
     }
 
+    /// A copy to plan with.
+    pub(crate) fn without_downloads(&self) -> Self {
+        Self { model: self.model.clone(), tokenizer: self.tokenizer.clone(), downloads: channel().1 }
+    }
+
     /// A preset takes the tokenizer's vocabulary. Any other model must have room for it.
     pub(crate) fn set_tokenizer(&mut self, tokenizer: Tokenizer, watch: &mut Watch<'_>) -> Result<()> {
         let (tokens, rows) = (tokenizer.vocab_size(), self.model.config().vocab);

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anetrain_engine::Place;
 use serde::{Deserialize, Serialize};
 
 /// Where a model comes from.
@@ -55,6 +56,11 @@ pub struct Shape {
     pub recompute: bool,
     /// The most tokens that run through the model at once, but never less than one example.
     pub tokens_per_dispatch: Option<usize>,
+    /// Where weight gradients are computed. On a Neural Engine, this and the choices beside it are timed
+    /// unless they are given.
+    pub weight_grads: Option<Place>,
+    /// Where norms of the residual stream are computed.
+    pub norms: Option<Place>,
 }
 
 /// How the learning rate falls after the warm-up.
@@ -94,9 +100,14 @@ pub struct Settings {
     /// The file or folder to train on.
     pub data: PathBuf,
     /// The run folder.
+    #[serde(skip)]
     pub out: PathBuf,
     /// Replace a run that `out` already holds.
+    #[serde(skip)]
     pub overwrite: bool,
+    /// Go on with the run in `out`; see [`Settings::resume`].
+    #[serde(skip)]
+    pub resume: bool,
     /// Batch, length and adapter.
     pub shape: Shape,
     /// End after this many updates.
@@ -145,8 +156,13 @@ pub struct Settings {
     pub samples: Vec<String>,
     /// The most tokens in such an answer.
     pub sample_tokens: Option<usize>,
+    /// Without `samples`, take a prompt from the data.
+    #[serde(skip)]
+    pub sample_from_data: bool,
     /// Refuse a job that needs more bytes of memory; by default, what the machine has.
     pub memory_limit_bytes: Option<u64>,
+    /// Kept with the run for the caller, and not read. The command line keeps its device flags here.
+    pub extra: serde_json::Value,
 }
 
 impl Settings {

@@ -1,12 +1,11 @@
-//! What the operating system knows of memory and disks, and keeping it awake.
+//! What the operating system knows of memory and disks.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
+use std::fs;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::{fs, io};
 
 /// The most memory that this process can have: the least of the machine's, its container's and its own limit.
 pub fn memory_limit_bytes() -> Option<u64> {
@@ -48,6 +47,17 @@ pub fn resident_bytes() -> Option<u64> {
     Some(resident.saturating_sub(mapped) * sysconf(libc::_SC_PAGESIZE)?)
 }
 
+/// The most memory that this process has had resident.
+pub fn peak_resident_bytes() -> Option<u64> {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: `usage` is a valid place for the result, and valid when zeroed too.
+    let usage = unsafe {
+        (libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr()) == 0).then(|| usage.assume_init())
+    }?;
+    let unit_bytes = if cfg!(target_os = "macos") { 1 } else { 1024 };
+    Some(u64::try_from(usage.ru_maxrss).ok()? * unit_bytes)
+}
+
 /// The space that this user may still fill on the disk that holds `path`.
 #[allow(clippy::useless_conversion, reason = "the fields' widths differ between systems")]
 pub fn disk_free_bytes(path: &Path) -> Option<u64> {
@@ -60,34 +70,8 @@ pub fn disk_free_bytes(path: &Path) -> Option<u64> {
     (stats.f_blocks > 0).then(|| u64::from(stats.f_bavail).saturating_mul(u64::from(stats.f_frsize)))
 }
 
-/// Keeps a Mac from idle sleep while it lives. The display may still sleep.
-pub struct Awake(Child);
-
-impl Awake {
-    /// Does nothing on other systems.
-    pub fn hold() -> io::Result<Option<Self>> {
-        cfg!(target_os = "macos").then(|| Self::through(Command::new("/usr/bin/caffeinate"))).transpose()
-    }
-
-    /// `-i` forbids idle sleep only, and `-w` ends the hold even if this process is killed.
-    fn through(mut caffeinate: Command) -> io::Result<Self> {
-        caffeinate.args(["-i", "-w", &std::process::id().to_string()]).stdin(Stdio::null());
-        caffeinate.spawn().map(Self)
-    }
-}
-
-impl Drop for Awake {
-    fn drop(&mut self) {
-        // Either fails only if the child has gone already.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader};
-
     use super::*;
 
     #[test]
@@ -96,16 +80,5 @@ mod tests {
         assert!(0 < held && held < limit, "{held} of {limit}");
         assert!(disk_free_bytes(&std::env::temp_dir()).unwrap() > 0);
         assert_eq!(disk_free_bytes(Path::new("/no/such/folder")), None);
-    }
-
-    #[test]
-    fn only_idle_sleep_is_held_off_and_only_until_the_end() {
-        let mut stand_in = Command::new("sh");
-        stand_in.args(["-c", r#"echo "$@"; exec sleep 600"#, "caffeinate"]).stdout(Stdio::piped());
-        let mut awake = Awake::through(stand_in).unwrap();
-        let mut lines = BufReader::new(awake.0.stdout.take().unwrap()).lines();
-        assert_eq!(lines.next().unwrap().unwrap(), format!("-i -w {}", std::process::id()));
-        drop(awake);
-        assert!(lines.next().is_none(), "the pipe closes when the stand-in ends");
     }
 }

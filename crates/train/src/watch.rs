@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use anetrain_engine::Engine;
+
 use crate::{Error, Event, Progress, Result, Unit};
 
 pub struct Watch<'a> {
@@ -25,6 +27,11 @@ impl<'a> Watch<'a> {
 
     pub fn warn(&mut self, text: impl ToString) {
         self.tell(Event::Warning(text.to_string()));
+    }
+
+    /// Passes on what the engine has dealt with since it was last asked.
+    pub fn notices_of(&mut self, engine: &mut Engine) {
+        engine.take_notices().into_iter().for_each(|notice| self.warn(notice));
     }
 
     /// Starts a task of unknown length.

@@ -29,6 +29,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "one value exists, once")]
 enum Benchmark {
+    Train(super::train::bench::Args),
     /// The highest rate: deep chains of 1x1 convolutions with baked weights
     Peak(Flags),
     /// The rate as the working set outgrows the on-chip memory
@@ -67,6 +68,7 @@ struct Results {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.benchmark {
+        Benchmark::Train(args) => super::train::bench::run(args),
         Benchmark::Peak(flags) => flags.run("peak", |device, effort, _| Ok(bench::peak(device, effort))),
         Benchmark::Sram(flags) => flags.run("sram", |device, effort, _| Ok(bench::sram(device, effort))),
         Benchmark::Dispatch(flags) => {

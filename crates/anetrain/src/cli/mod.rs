@@ -9,6 +9,7 @@ mod config;
 mod curve;
 mod data;
 mod device;
+mod eval;
 mod exit;
 mod export;
 mod format;
@@ -20,7 +21,9 @@ mod mil;
 mod output;
 mod progress;
 mod report;
+mod shape;
 mod source;
+mod train;
 
 use std::process::ExitCode;
 
@@ -48,6 +51,8 @@ struct Cli {
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "one value exists, once")]
 enum Command {
+    Train(train::Args),
+    Eval(eval::Args),
     Generate(generate::Args),
     Chat(generate::chat::Args),
     Export(export::Args),
@@ -64,6 +69,8 @@ impl Command {
         match self {
             Self::Generate(args) => generate::run(args),
             Self::Chat(args) => generate::chat::run(args),
+            Self::Train(args) => train::run(args),
+            Self::Eval(args) => eval::run(args),
             Self::Export(args) => export::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Mil(args) => mil::run(args),

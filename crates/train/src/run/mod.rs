@@ -1,7 +1,28 @@
 //! The run folder and its files.
+//!
+//! ```text
+//! config.json, model.safetensors, …   the model at the last save, as transformers or PEFT loads it
+//! metrics.jsonl, samples.jsonl, summary.json
+//! best/                               the model with the lowest validation loss
+//! state/run.json                      the settings
+//! state/step-00000200.ckpt            checkpoints
+//! state/lock, state/draft/
+//! ```
 
 pub mod checkpoint;
 mod durable;
+mod folder;
 mod logs;
+mod record;
+mod state;
+mod store;
 
-pub use logs::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
+pub use folder::Folder;
+pub use logs::{Log, METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
+pub use record::Record;
+pub use state::{Best, Identity, State};
+pub use store::{Found, Slot};
+
+const STATE: &str = "state";
+/// The folder of the model with the lowest validation loss.
+pub const BEST: &str = "best";

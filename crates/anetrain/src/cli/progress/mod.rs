@@ -35,6 +35,13 @@ pub struct Args {
     no_tensorboard: bool,
 }
 
+impl Args {
+    /// Whether the run will be shown on the dashboard, which has room for a sample.
+    pub fn wants_dashboard(&self) -> bool {
+        matches!(self.progress, Style::Auto | Style::Dashboard) && output::is_interactive()
+    }
+}
+
 // `auto` is the dashboard on a terminal, and plain lines elsewhere; `none` leaves only warnings.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Style {

@@ -1,0 +1,57 @@
+//! `anetrain eval`.
+
+use std::path::PathBuf;
+
+use anetrain_train::{Backend, Evaluation};
+use clap::ValueHint;
+
+use super::format::{count, number};
+use super::progress::View;
+use super::{device, int8, output, source};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain eval --model run --data valid.jsonl
+  anetrain eval --model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --seq-len 1024 --json";
+
+/// Score a model: its mean loss over all of a dataset's target tokens
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    source: source::Args,
+    /// A file or folder of text, rows or token ids; of a folder with valid.* files, those
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    data: PathBuf,
+    /// Tokens in a window, or the most in a row [default: a run folder's own, else as in training]
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
+    /// The most windows or rows to run at once, within 1,024 tokens [default: 16]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Seeds a preset's weights
+    #[arg(long, value_name = "N", default_value_t)]
+    seed: u64,
+    #[command(flatten)]
+    int8: int8::Args,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: device::Args,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let (device, options) = args.device.open()?;
+    let mut request = Evaluation::new(args.source.source(), args.data);
+    (request.seq_len, request.batch_size, request.seed) = (args.seq_len, args.batch_size, args.seed);
+    (request.int8, request.calibration) = (args.int8.int8, args.int8.calibration);
+    let mut view = View::tasks();
+    let score = request.run(&Backend::new(device, options), |event| view.event(&event))?;
+    drop(view);
+    if args.json {
+        return output::json(&score);
+    }
+    let (loss, perplexity, tokens) = (score.loss, number(score.perplexity), count(score.tokens));
+    output::line(format!("loss {loss:.4}, perplexity {perplexity}, over {tokens} tokens on {}", score.device))
+}

@@ -1,0 +1,91 @@
+//! The flags that decide which graphs a step runs, the same in `train`, `plan`, `doctor` and `bench train`.
+
+use anetrain_engine::Place;
+use anetrain_train::Shape;
+
+/// Batch, length, adapter and placements.
+#[derive(clap::Args, Clone, Debug, Default)]
+#[group(skip)]
+#[command(next_help_heading = "Shape")]
+pub struct Args {
+    /// Windows or rows in a batch [default: 16, or 4 to fine-tune on under 4,000]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Tokens in a window, or the most in a row [default: 128 to 512 by the model; 2,048 for rows]
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
+    /// Batches in an update [default: 1]
+    #[arg(long, value_name = "N")]
+    grad_accum: Option<usize>,
+    /// Train a LoRA adapter, and leave the model's own weights alone
+    #[arg(long)]
+    lora: bool,
+    /// The adapter's rank; implies --lora [default: 8]
+    #[arg(long, value_name = "N")]
+    lora_rank: Option<usize>,
+    /// The adapter's update is scaled by alpha / rank; implies --lora [default: twice the rank]
+    #[arg(long, value_name = "X")]
+    lora_alpha: Option<f64>,
+    /// The projections to adapt, such as q_proj,v_proj or attention; implies --lora [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 1..)]
+    lora_targets: Option<Vec<String>>,
+    /// Compute activations again in the backward pass: less memory, more time
+    #[arg(long)]
+    recompute: bool,
+    /// The most tokens to run at once [default: a batch, up to 1,024; timed on a Neural Engine]
+    #[arg(long, value_name = "N")]
+    tokens_per_dispatch: Option<usize>,
+    /// Where weight gradients are computed [default: ane; timed on a Neural Engine]
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
+    weight_grads: Option<Where>,
+    /// Where the residual stream's norms are computed [default: host; timed on a Neural Engine]
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
+    norms: Option<Where>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug)]
+enum Where {
+    Ane,
+    #[value(alias = "cpu")]
+    Host,
+}
+
+impl From<Where> for Place {
+    fn from(place: Where) -> Self {
+        match place {
+            Where::Ane => Self::Ane,
+            Where::Host => Self::Host,
+        }
+    }
+}
+
+impl Args {
+    /// What the flags ask for.
+    pub fn shape(&self) -> Shape {
+        let mut shape = Shape::default();
+        self.apply(&mut shape);
+        shape
+    }
+
+    /// Overrides whatever the flags give.
+    pub fn apply(&self, shape: &mut Shape) {
+        shape.batch_size = self.batch_size.or(shape.batch_size);
+        shape.seq_len = self.seq_len.or(shape.seq_len);
+        shape.grad_accum = self.grad_accum.or(shape.grad_accum);
+        shape.recompute |= self.recompute;
+        shape.tokens_per_dispatch = self.tokens_per_dispatch.or(shape.tokens_per_dispatch);
+        shape.weight_grads = self.weight_grads.map(Place::from).or(shape.weight_grads);
+        shape.norms = self.norms.map(Place::from).or(shape.norms);
+        if self.lora || self.lora_rank.is_some() || self.lora_alpha.is_some() || self.lora_targets.is_some() {
+            let lora = shape.lora.get_or_insert_default();
+            lora.rank = self.lora_rank.or(lora.rank);
+            lora.alpha = self.lora_alpha.or(lora.alpha);
+            lora.targets = self.lora_targets.clone().or(lora.targets.take());
+        }
+    }
+
+    /// Whether a flag places work on or off a device.
+    pub fn places_work(&self) -> bool {
+        self.weight_grads.is_some() || self.norms.is_some()
+    }
+}

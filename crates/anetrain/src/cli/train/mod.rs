@@ -1,0 +1,181 @@
+//! `anetrain train`.
+
+pub mod bench;
+mod flags;
+mod quantity;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anetrain_mpi::World;
+use anetrain_train::{Alone, Backend, Group, Outcome, Settings, Trainer};
+use anyhow::Context;
+use serde_json::json;
+
+use super::exit::{interrupted, usage};
+use super::format::{count, duration};
+use super::progress::{self, View};
+use super::{device, interrupt, output, shape, source};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain train --model tiny --data input.txt --out run
+  anetrain train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out tuned --lora
+  anetrain train --model stories110m --data shards/ --out night --time 8h
+  anetrain train --resume night";
+
+/// Pretrain a preset, or fine-tune a model or an adapter
+#[derive(clap::Args)]
+#[command(
+    after_help = EXAMPLES,
+    allow_negative_numbers = true,
+    override_usage = "anetrain train --model <MODEL> --data <PATH> --out <DIR> [OPTIONS]\n       \
+                      anetrain train --resume <DIR> [OPTIONS]"
+)]
+pub struct Args {
+    #[command(flatten)]
+    source: source::Optional,
+    #[command(flatten)]
+    run: flags::Run,
+    #[command(flatten)]
+    step: Step,
+}
+
+/// The flags that `bench train` uses too.
+#[derive(clap::Args)]
+#[group(skip)]
+struct Step {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Write a timeline of the host's and the device's work, which Perfetto opens
+    #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    trace: Option<PathBuf>,
+    #[command(flatten)]
+    shape: shape::Args,
+    #[command(flatten)]
+    optimizer: flags::Optimizer,
+    #[command(flatten)]
+    device: device::Args,
+    #[command(flatten)]
+    display: progress::Args,
+}
+
+impl Step {
+    fn apply(&self, settings: &mut Settings) {
+        self.shape.apply(&mut settings.shape);
+        self.optimizer.apply(settings);
+    }
+
+    /// Only rank 0 says which device it has, and writes a trace.
+    fn open(&self, device: &device::Args, is_root: bool) -> anyhow::Result<Backend> {
+        let (device, mut options) = if is_root { device.open()? } else { device.open_quietly()? };
+        options.trace = self.trace.clone().filter(|_| is_root);
+        if is_root && device.is_none() && self.shape.places_work() {
+            output::warn("--weight-grads and --norms have no effect on the CPU");
+        }
+        Ok(Backend::new(device, options))
+    }
+}
+
+/// Does `work` among the ranks that `mpirun` started, or else alone. If it fails, `mpirun` ends the others.
+fn among_ranks<T>(work: impl FnOnce(&mut dyn Group) -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let Some(mut world) = World::join()? else { return work(&mut Alone) };
+    let result = work(&mut world)?;
+    world.leave()?;
+    Ok(result)
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    args.check()?;
+    let Some((outcome, device)) = among_ranks(|group| args.train(group))? else { return Ok(()) };
+    if args.step.json {
+        let mut result = json!(outcome);
+        result["device"] = device.into();
+        output::json(&result)?;
+    }
+    let out = outcome.out.display();
+    if outcome.interrupted {
+        let step = count(outcome.steps);
+        return Err(interrupted(format!(
+            "stopped and saved after update {step}; go on with: anetrain train --resume {out}"
+        )));
+    }
+    if args.step.json { Ok(()) } else { output::line(describe(&outcome)) }
+}
+
+impl Args {
+    fn check(&self) -> anyhow::Result<()> {
+        let flags::Run { data, out, resume, .. } = &self.run;
+        let needed = [
+            ("--model", self.source.source().is_some()),
+            ("--data", data.is_some()),
+            ("--out", out.is_some()),
+        ];
+        let missing: Vec<_> = needed.into_iter().filter(|(_, given)| !given).map(|(flag, _)| flag).collect();
+        match (resume, out) {
+            (None, _) if !missing.is_empty() => Err(usage(format!(
+                "a new run needs {}; to go on with one, give --resume DIR",
+                missing.join(" and ")
+            ))),
+            (Some(resume), Some(out)) if resume != out => Err(usage(
+                "a run goes on in its own folder; leave out --out, or copy the folder and resume the copy",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The saved settings or the defaults, with the flags laid over them.
+    fn settings(&self, group: &mut dyn Group) -> anyhow::Result<Settings> {
+        let mut settings = match &self.run.resume {
+            Some(folder) => Settings::resume(folder, group)?,
+            None => Settings::new("", "", self.run.out.clone().unwrap_or_default()),
+        };
+        if self.step.optimizer.ends_the_run() || self.run.epochs.is_some() {
+            (settings.steps, settings.epochs, settings.time) = (None, None, None);
+        }
+        settings.source = self.source.source().unwrap_or(settings.source);
+        settings.sample_from_data = self.step.display.wants_dashboard();
+        self.step.apply(&mut settings);
+        self.run.apply(&mut settings);
+        Ok(settings)
+    }
+
+    /// On rank 0, the outcome and the device's name.
+    fn train(&self, group: &mut dyn Group) -> anyhow::Result<Option<(Outcome, &'static str)>> {
+        let (mut settings, is_root) = (self.settings(group)?, group.rank() == 0);
+        let device = if settings.resume {
+            self.step.device.or_saved(&settings.extra)?
+        } else {
+            self.step.device.clone()
+        };
+        settings.extra = device.saved();
+        let backend = self.step.open(&device, is_root)?;
+        let name = device::name(backend.device.as_ref());
+        // With this signal caught, a file that outgrows `ulimit -f` fails like a full disk instead of killing us.
+        signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default())
+            .context("cannot watch for signals")?;
+        let _awake = anetrain::apple::keep_awake("anetrain is training")
+            .inspect_err(|error| output::warn(format!("the system may sleep during the run: {error}")));
+        let stop = interrupt::flag()?;
+        let mut view = if is_root { View::new(&self.step.display) } else { View::silent() };
+        let outcome =
+            Trainer::new(settings).on(backend).stop_on(&stop).among(group).run(|event| view.event(&event))?;
+        Ok(is_root.then_some((outcome, name)))
+    }
+}
+
+fn describe(outcome: &Outcome) -> String {
+    let loss =
+        |name: &str, loss: Option<f64>| loss.map_or(String::new(), |loss| format!(", {name} {loss:.4}"));
+    format!(
+        "{}: {} update{} on {} tokens in {}{}{}",
+        outcome.out.display(),
+        count(outcome.steps),
+        if outcome.steps == 1 { "" } else { "s" },
+        count(outcome.tokens),
+        duration(outcome.elapsed_s),
+        loss("loss", outcome.loss),
+        loss("validation loss", outcome.valid_loss),
+    )
+}

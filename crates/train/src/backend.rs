@@ -1,0 +1,76 @@
+//! Where a job's graphs run.
+
+use anetrain_ane::{Chip, Device};
+use anetrain_engine::{Engine, Options};
+use anetrain_graph::Params;
+
+use crate::Shape;
+
+/// A device, or none for the CPU, and how the engine is to use it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Backend {
+    /// A Neural Engine or the simulator.
+    pub device: Option<Device>,
+    /// The engine's options. A [`Shape`]'s placements override those here.
+    pub options: Options,
+}
+
+impl Backend {
+    /// The CPU alone.
+    pub fn cpu() -> Self {
+        Self::default()
+    }
+
+    /// A device and options.
+    pub fn new(device: Option<Device>, options: Options) -> Self {
+        Self { device, options }
+    }
+
+    /// An engine that holds `params`.
+    pub fn engine(&self, params: Params) -> Engine {
+        Engine::new(params, self.device.clone(), self.options.clone())
+    }
+
+    /// `ane`, `sim` or `cpu`.
+    pub(crate) fn name(&self) -> &'static str {
+        match &self.device {
+            Some(device) if device.info().simulated => "sim",
+            Some(_) => "ane",
+            None => "cpu",
+        }
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        Target { chip: self.device.as_ref().map(|device| device.info().chip), options: self.options.clone() }
+    }
+}
+
+impl From<Device> for Backend {
+    fn from(device: Device) -> Self {
+        Some(device).into()
+    }
+}
+
+impl From<Option<Device>> for Backend {
+    fn from(device: Option<Device>) -> Self {
+        Self::new(device, Options::default())
+    }
+}
+
+/// As much of a backend as planning needs.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub chip: Option<Chip>,
+    pub options: Options,
+}
+
+impl Target {
+    /// The options, with the placements that `shape` fixes.
+    pub fn options_for(&self, shape: &Shape) -> Options {
+        let mut options = self.options.clone();
+        options.weight_grads = shape.weight_grads.unwrap_or(options.weight_grads);
+        options.norms = shape.norms.unwrap_or(options.norms);
+        options
+    }
+}

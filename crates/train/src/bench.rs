@@ -1,0 +1,143 @@
+//! The speed of whole training steps, on random tokens.
+
+use std::time::Instant;
+
+use anetrain_data::Example;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::Serialize;
+
+use crate::batches::{Lengths, Packing};
+use crate::learner::Learner;
+use crate::plan::Budget;
+use crate::recipe::{Job, Rule};
+use crate::tune::Tuner;
+use crate::watch::Watch;
+use crate::{Alone, Backend, Error, Event, Group, Result, Settings, Unit, system};
+
+/// Steps that find the ranges and touch every buffer, and are not timed.
+const UNTIMED_STEPS: u64 = 1;
+/// Without a limit in the settings, steps are timed until both of these are reached.
+const LEAST_STEPS: u64 = 3;
+const LEAST_SECONDS: f64 = 3.0;
+
+/// What [`Speed::measure`] measured.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Speed {
+    /// All timed tokens over all the time that they took, the optimizer's included.
+    pub tokens_per_s: f64,
+    /// `ane`, `sim` or `cpu`. The simulator's times are not a Neural Engine's.
+    pub device: &'static str,
+    /// Timed updates.
+    pub steps: u64,
+    /// Input tokens in each, on all ranks.
+    pub tokens_per_step: u64,
+    /// The time of all timed updates.
+    pub seconds: f64,
+    /// The time of the fastest.
+    pub fastest_step_s: f64,
+    /// Processes that shared the steps.
+    pub ranks: usize,
+    /// This rank's evaluations on the device, in a mean update.
+    pub dispatches_per_step: f64,
+    /// The share of the time spent waiting for the device, if there is one.
+    pub ane_share: Option<f64>,
+    /// The last update's loss.
+    pub loss: f64,
+    /// The memory that was predicted for this process.
+    pub memory_bytes: u64,
+    /// The most that it has had resident, if the system says.
+    pub peak_memory_bytes: Option<u64>,
+}
+
+impl Speed {
+    /// Trains on random tokens, and writes nothing. `settings` give the model, the shape and the optimizer, and
+    /// with `steps` or `time` how long to measure.
+    pub fn measure(settings: &Settings, backend: &Backend, on_event: impl FnMut(Event)) -> Result<Self> {
+        Self::measure_among(&mut Alone, settings, backend, on_event)
+    }
+
+    /// As [`measure`](Self::measure), with each step shared among the ranks of `group`.
+    pub fn measure_among(
+        group: &mut dyn Group,
+        settings: &Settings,
+        backend: &Backend,
+        mut on_event: impl FnMut(Event),
+    ) -> Result<Self> {
+        let (watch, mut settings) = (&mut Watch::new(&mut on_event, None), settings.clone());
+        settings.check()?;
+        let mut opened = settings.source.open_watched(watch)?;
+        let tuning = settings.shape.settle_for_windows(&mut opened)?;
+        let (job, target) = (Job::of(&opened.model, tuning), backend.target());
+        let (rule, lr) =
+            (Rule::settle(&mut settings, job), settings.lr.unwrap_or(job.lr(opened.model.config())));
+        let (mut shape, limit) = (settings.shape.clone(), settings.memory_limit_bytes);
+        let packing = Packing { lengths: Lengths::Windows, target: &target, ranks: group.size() };
+        Budget::new(&opened, tuning, packing, limit).require(&shape)?;
+        let params = opened.load_watched(tuning, settings.seed, watch)?;
+        let (model, budget) = (&opened.model, Budget::new(&opened, tuning, packing, limit));
+        let mut learner = Learner::new(params, model, backend, packing, &shape, watch)?;
+
+        let (mut rng, vocab) = (ChaCha8Rng::seed_from_u64(settings.seed), model.config().vocab as u32);
+        let (examples, seq_len) = (shape.examples(), shape.seq_len.unwrap_or(1));
+        let mut window = || Example::all_targets((0..=seq_len).map(|_| rng.random_range(0..vocab)).collect());
+        let mut draw = || (0..examples).map(|_| window()).collect::<Vec<_>>();
+        Tuner { model, backend, budget, may_time: true }.settle(
+            &mut shape,
+            &mut learner,
+            draw(),
+            group,
+            watch,
+        )?;
+
+        let (mut times, mut before, mut loss) = (Vec::new(), learner.engine.counters(), 0.0);
+        for count in 1.. {
+            let start = Instant::now();
+            let pass = learner.pass(draw(), group, watch)?;
+            if !(pass.loss + pass.grad_norm).is_finite() {
+                return Err(Error::Diverged(format!(
+                    "step {count} diverged, so the times mean nothing; lower --lr"
+                )));
+            }
+            learner.update(&pass, &rule, lr, count)?;
+            loss = pass.loss;
+            if count <= UNTIMED_STEPS {
+                before = learner.engine.counters();
+                continue;
+            }
+            times.push(start.elapsed().as_secs_f64());
+            let (steps, seconds) = (times.len() as u64, times.iter().sum::<f64>());
+            watch.tell(Event::Progress(crate::Progress {
+                task: "timing steps".into(),
+                done: steps,
+                total: settings.steps,
+                unit: Unit::Items,
+            }));
+            let done = match (settings.steps, settings.time) {
+                (None, None) => steps >= LEAST_STEPS && seconds >= LEAST_SECONDS,
+                (most, time) => most == Some(steps) || time.is_some_and(|time| seconds >= time.as_secs_f64()),
+            };
+            if crate::group::total(group, [f64::from(done)])?[0] > 0.0 {
+                break;
+            }
+        }
+        let (after, steps, seconds) =
+            (learner.engine.counters(), times.len() as u64, times.iter().sum::<f64>());
+        let tokens_per_step = (examples * seq_len) as u64;
+        Ok(Self {
+            tokens_per_s: (steps * tokens_per_step) as f64 / seconds,
+            device: backend.name(),
+            steps,
+            tokens_per_step,
+            seconds,
+            fastest_step_s: times.into_iter().fold(f64::INFINITY, f64::min),
+            ranks: group.size(),
+            dispatches_per_step: (after.dispatches - before.dispatches) as f64 / steps as f64,
+            ane_share: target.chip.map(|_| (after.device_wait - before.device_wait).as_secs_f64() / seconds),
+            loss,
+            peak_memory_bytes: system::peak_resident_bytes(),
+            memory_bytes: budget.require(&shape)?,
+        })
+    }
+}

@@ -1,0 +1,196 @@
+//! A model in training: its engine, its graphs and AdamW's moments.
+
+use anetrain_data::{Example, MicroBatch, Packer};
+use anetrain_engine::{AdamW, Engine, GraphId};
+use anetrain_graph::{Graph, ParamId, Params, Schema};
+use anetrain_models::Model;
+
+use crate::batches::{Packing, feed};
+use crate::plan::training_graph;
+use crate::recipe::Rule;
+use crate::run::checkpoint::Entry;
+use crate::watch::Watch;
+use crate::{Backend, Error, Group, Result, Shape, Unit, group};
+
+/// A packer, and a loaded graph for each of its shapes.
+pub struct Graphs {
+    pub packer: Packer,
+    ids: Vec<GraphId>,
+}
+
+impl Graphs {
+    pub fn load(
+        engine: &mut Engine,
+        packer: Packer,
+        build: impl Fn(&Schema, anetrain_data::Shape) -> Graph,
+        watch: &mut Watch<'_>,
+    ) -> Result<Self> {
+        let mut ids = Vec::new();
+        for &size in packer.shapes() {
+            watch.go_on()?;
+            let (done, total) = (ids.len() as u64, packer.shapes().len() as u64);
+            watch.progress("compiling and checking programs", done, total, Unit::Items);
+            let loaded = engine.load(build(engine.params().schema(), size));
+            watch.notices_of(engine);
+            ids.push(loaded?);
+        }
+        Ok(Self { packer, ids })
+    }
+
+    pub fn id(&self, batch: &MicroBatch) -> GraphId {
+        let index = self.packer.shapes().iter().position(|&size| size == batch.shape);
+        self.ids[index.expect("a packer keeps to its shapes")]
+    }
+}
+
+/// What the forward and backward passes of one update found, over all ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Pass {
+    /// The mean over the targets.
+    pub loss: f64,
+    /// The length of that mean's gradient.
+    pub grad_norm: f64,
+    pub tokens: u64,
+    pub targets: u64,
+}
+
+struct Moments {
+    id: ParamId,
+    decays: bool,
+    first: Vec<f32>,
+    second: Vec<f32>,
+}
+
+pub struct Learner {
+    pub engine: Engine,
+    graphs: Graphs,
+    moments: Vec<Moments>,
+}
+
+impl Learner {
+    pub fn new(
+        params: Params,
+        model: &Model,
+        backend: &Backend,
+        packing: Packing<'_>,
+        shape: &Shape,
+        watch: &mut Watch<'_>,
+    ) -> Result<Self> {
+        let moments = params.schema().trainable().map(|(id, info)| Moments {
+            id,
+            decays: info.shape.len() > 1,
+            first: vec![0.0; info.elements()],
+            second: vec![0.0; info.elements()],
+        });
+        let moments = moments.collect();
+        let mut engine = Engine::new(params, backend.device.clone(), packing.target.options_for(shape));
+        let build = |schema: &Schema, size| training_graph(model, schema, size, shape);
+        let graphs = Graphs::load(&mut engine, packing.for_training(shape), build, watch)?;
+        Ok(Self { engine, graphs, moments })
+    }
+
+    /// Changes to the micro-batches and placements of another `shape`.
+    pub fn reshape(
+        &mut self,
+        model: &Model,
+        packing: Packing<'_>,
+        shape: &Shape,
+        watch: &mut Watch<'_>,
+    ) -> Result<()> {
+        self.graphs.ids.drain(..).for_each(|id| self.engine.unload(id));
+        let options = packing.target.options_for(shape);
+        self.engine.set_choices(options.weight_grads, options.norms)?;
+        let build = |schema: &Schema, size| training_graph(model, schema, size, shape);
+        self.graphs = Graphs::load(&mut self.engine, packing.for_training(shape), build, watch)?;
+        Ok(())
+    }
+
+    pub fn pack(&self, examples: &[Example]) -> Vec<MicroBatch> {
+        self.graphs.packer.pack(examples)
+    }
+
+    /// Runs this rank's part of `examples`, and leaves the sum of all ranks' gradients in the engine.
+    pub fn pass(
+        &mut self,
+        examples: Vec<Example>,
+        group: &mut dyn Group,
+        watch: &mut Watch<'_>,
+    ) -> Result<Pass> {
+        let count = |of: fn(&Example) -> usize| examples.iter().map(of).sum::<usize>() as u64;
+        let (tokens, targets) = (count(Example::input_count), count(Example::target_count));
+        let batches = self.pack(&group::share(group, examples));
+        let loss = self.run(&batches, |id, gradient| group.gradient_ready(id, gradient), watch)?;
+        let mut store = |id, at: usize, sum: &[f32]| {
+            self.engine.gradient_mut(id)[at..at + sum.len()].copy_from_slice(sum);
+        };
+        group.finish_gradients(&mut store).map_err(Error::Group)?;
+        // Ranks with different SIMD may round the norm differently, and all must clip alike.
+        let norm = if group.rank() == 0 { self.engine.gradient_norm() } else { 0.0 };
+        let [loss, grad_norm] = group::total(group, [loss, norm])?.map(|sum| sum / targets as f64);
+        Ok(Pass { loss, grad_norm, tokens, targets })
+    }
+
+    /// Both passes over `batches`, on this rank alone. Gives the sum of their losses.
+    pub fn run(
+        &mut self,
+        batches: &[MicroBatch],
+        on_ready: impl FnMut(ParamId, &[f32]),
+        watch: &mut Watch<'_>,
+    ) -> Result<f64> {
+        let feeds: Vec<_> = batches.iter().map(feed).collect();
+        let work: Vec<_> =
+            batches.iter().zip(&feeds).map(|(batch, feed)| (self.graphs.id(batch), &feed[..])).collect();
+        let outputs = self.engine.gradients(&work, on_ready);
+        watch.notices_of(&mut self.engine);
+        Ok(outputs?.iter().map(|outputs| f64::from(outputs.get("loss")[0])).sum())
+    }
+
+    /// AdamW's update number `count`, from the gradients that `pass` left.
+    pub fn update(&mut self, pass: &Pass, rule: &Rule, lr: f64, count: u64) -> Result<()> {
+        // As `torch.nn.utils.clip_grad_norm_` has it.
+        let clipping = if rule.clip > 0.0 { f64::min(rule.clip / (pass.grad_norm + 1e-6), 1.0) } else { 1.0 };
+        for Moments { id, decays, first, second } in &mut self.moments {
+            let adamw = AdamW {
+                lr: lr as f32,
+                beta1: rule.beta1 as f32,
+                beta2: rule.beta2 as f32,
+                eps: rule.eps as f32,
+                weight_decay: if *decays { rule.weight_decay as f32 } else { 0.0 },
+                step: count,
+                grad_scale: (clipping / pass.targets as f64) as f32,
+            };
+            self.engine.update(*id, &adamw, first, second)?;
+        }
+        Ok(())
+    }
+
+    /// The trainable tensors, in the order of [`planes`](Self::planes).
+    pub fn entries(&self) -> Vec<Entry> {
+        let trainable = self.engine.params().schema().trainable();
+        trainable
+            .map(|(_, info)| Entry { name: info.name.clone(), elements: info.elements() as u64 })
+            .collect()
+    }
+
+    /// Each trainable tensor's weights and moments in turn.
+    pub fn planes(&self) -> impl Iterator<Item = &[f32]> {
+        self.moments.iter().flat_map(|moments| {
+            let anetrain_graph::Data::F32(weights) = self.engine.params().data(moments.id) else {
+                unreachable!("trainable parameters are held in f32");
+            };
+            [&weights[..], &moments.first, &moments.second]
+        })
+    }
+
+    /// Has `fill` overwrite each of the [`planes`](Self::planes).
+    pub fn restore(&mut self, fill: &mut dyn FnMut(&mut [f32]) -> Result<()>) -> Result<()> {
+        for Moments { id, first, second, .. } in &mut self.moments {
+            // The first moment lends its room to the weights, so that a resume needs no more memory than a run.
+            fill(first)?;
+            self.engine.set_param(*id, first);
+            fill(first)?;
+            fill(second)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! What a step would run, and the memory that it needs, known before any weight is read.
+
+use anetrain_ane::Chip;
+use anetrain_engine::{Options, Plan};
+use anetrain_graph::{Activations, Graph, Schema};
+use anetrain_models::{Model, Tuning};
+
+use crate::backend::Target;
+use crate::batches::{Lengths, Packing};
+use crate::recipe::Job;
+use crate::{Error, Opened, Result, Shape, system, units};
+
+/// The program itself, its threads' stacks and small buffers.
+const PROCESS_BYTES: u64 = 16 << 20;
+/// A tokenizer's tables, for each of its tokens.
+const TOKENIZER_BYTES_PER_TOKEN: u64 = 600;
+/// A step holds each token as an example's id and mark, and as a packed id, position and target.
+const BATCH_BYTES_PER_TOKEN: u64 = 17;
+
+/// One update of a training job on windows of full length, planned without weights or data.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StepPlan {
+    /// The forward and backward pass of one micro-batch.
+    pub graph: Graph,
+    /// The parameters.
+    pub schema: Schema,
+    /// Where the graph's work runs.
+    pub plan: Plan,
+    /// The engine's options, with the shape's placements.
+    pub options: Options,
+    /// Runs of the graph in an update.
+    pub micro_batches: usize,
+    /// Windows in a micro-batch.
+    pub lanes: usize,
+    /// Tokens in each, padding included.
+    pub lane_length: usize,
+    /// Windows in a batch.
+    pub batch_size: usize,
+    /// Batches in an update.
+    pub grad_accum: usize,
+    /// Inputs in a window.
+    pub seq_len: usize,
+    /// Inputs in an update, without padding.
+    pub tokens_per_step: u64,
+    /// The predicted peak memory of the whole process: the plan's, the optimizer's and the rest.
+    pub memory_bytes: u64,
+}
+
+impl StepPlan {
+    /// Plans for a chip, or with `None` for the CPU. What `shape` leaves open gets training's default, and the
+    /// adapter that it asks for is added to `opened`.
+    pub fn new(opened: &mut Opened, shape: &Shape, chip: Option<Chip>, options: &Options) -> Result<Self> {
+        let (mut shape, target) = (shape.clone(), Target { chip, options: options.clone() });
+        let tuning = shape.settle_for_windows(opened)?;
+        let packing = Packing { lengths: Lengths::Windows, target: &target, ranks: 1 };
+        let (schema, options) = (opened.model.schema(tuning), target.options_for(&shape));
+        let size = packing.for_training(&shape).shapes()[0];
+        let graph = training_graph(&opened.model, &schema, size, &shape);
+        let plan = Plan::new(&graph, &schema, chip, &options)?;
+        let (micro_batches, seq_len) = (shape.examples().div_ceil(size.lanes), shape.seq_len.unwrap_or(1));
+        Ok(Self {
+            memory_bytes: plan.memory_bytes(micro_batches)
+                + beside_the_engine(opened, &schema, &shape, packing),
+            graph,
+            schema,
+            plan,
+            options,
+            micro_batches,
+            lanes: size.lanes,
+            lane_length: size.length,
+            batch_size: shape.batch_size.unwrap_or(1),
+            grad_accum: shape.grad_accum.unwrap_or(1),
+            seq_len,
+            tokens_per_step: (shape.examples() * seq_len) as u64,
+        })
+    }
+}
+
+impl Shape {
+    /// Checks the shape and fills it in, for a job that has no data to go by.
+    pub(crate) fn settle_for_windows(&mut self, opened: &mut Opened) -> Result<Tuning> {
+        self.check()?;
+        let tuning = opened.attach(&mut self.lora)?;
+        let job = Job::of(&opened.model, tuning);
+        self.seq_len.get_or_insert(opened.default_seq_len(false));
+        self.settle_batch(job, usize::MAX);
+        self.check().map(|()| tuning)
+    }
+}
+
+pub(crate) fn training_graph(
+    model: &Model,
+    schema: &Schema,
+    size: anetrain_data::Shape,
+    shape: &Shape,
+) -> Graph {
+    let activations = if shape.recompute { Activations::Recompute } else { Activations::Keep };
+    model.loss_graph(schema, size.lanes, size.length, Some(activations))
+}
+
+fn beside_the_engine(opened: &Opened, schema: &Schema, shape: &Shape, packing: Packing<'_>) -> u64 {
+    let tokenizer = opened.tokenizer.as_ref().map_or(0, |tokenizer| tokenizer.vocab_size() as u64);
+    let tokens = (shape.examples() * packing.longest(shape)) as u64;
+    // Two moments, and among several ranks a copy of the gradients on their way to the others.
+    let copies = if packing.ranks > 1 { 3 } else { 2 };
+    PROCESS_BYTES
+        + tokenizer * TOKENIZER_BYTES_PER_TOKEN
+        + tokens * BATCH_BYTES_PER_TOKEN
+        + copies * 4 * trainable_elements(schema)
+}
+
+pub(crate) fn trainable_elements(schema: &Schema) -> u64 {
+    schema.trainable().map(|(_, info)| info.elements() as u64).sum()
+}
+
+/// A job's need of memory, set against what it may have.
+#[derive(Clone, Copy)]
+pub(crate) struct Budget<'a> {
+    pub opened: &'a Opened,
+    pub tuning: Tuning,
+    pub packing: Packing<'a>,
+    pub limit_bytes: Option<u64>,
+}
+
+impl<'a> Budget<'a> {
+    /// Without `limit_bytes`, the limit is the machine's.
+    pub fn new(opened: &'a Opened, tuning: Tuning, packing: Packing<'a>, limit_bytes: Option<u64>) -> Self {
+        Self { opened, tuning, packing, limit_bytes: limit_bytes.or_else(system::memory_limit_bytes) }
+    }
+
+    /// The predicted peak, or the refusal of a job that cannot fit.
+    pub fn require(&self, shape: &Shape) -> Result<u64> {
+        let need = self.need(shape)?;
+        let Some(limit) = self.limit_bytes.filter(|&limit| need > limit) else { return Ok(need) };
+        let advice = match self.remedy(shape)? {
+            Some((flags, need)) => format!("With {} it needs about {}", flags.join(" "), units::bytes(need)),
+            None => "No setting makes this model fit; choose a smaller one".into(),
+        };
+        let (need, limit) = (units::bytes(need), units::bytes(limit));
+        Err(Error::TooLarge(format!(
+            "this job needs {need} of memory or more, and can have {limit}. {advice}"
+        )))
+    }
+
+    pub fn fits(&self, shape: &Shape) -> Result<bool> {
+        Ok(self.need(shape)? <= self.limit_bytes.unwrap_or(u64::MAX))
+    }
+
+    /// The predicted peak. An absurd job would take long to plan, so it gets a lower bound instead.
+    fn need(&self, shape: &Shape) -> Result<u64> {
+        let (model, Packing { target, .. }) = (&self.opened.model, self.packing);
+        let (schema, config) = (model.schema(self.tuning), model.config());
+        let beside = beside_the_engine(self.opened, &schema, shape, self.packing);
+        let weights =
+            schema.iter().map(|(_, info)| (info.elements() * info.element_bytes) as u64).sum::<u64>();
+        let packer = self.packing.for_training(shape);
+        let (largest, longest) = (packer.shapes()[0].tokens() as u64, self.packing.longest(shape) as u64);
+        let residuals = largest * (4 * 2 * config.layers * config.hidden) as u64;
+        let mask = if target.chip.is_some() { longest * longest / 8 } else { 0 };
+        let least = beside + weights + 4 * trainable_elements(&schema) + residuals + mask;
+        if self.limit_bytes.is_some_and(|limit| least > 2 * limit) {
+            return Ok(least);
+        }
+        let (options, mut most) = (target.options_for(shape), 0);
+        for &size in packer.shapes() {
+            let graph = training_graph(model, &schema, size, shape);
+            let micro_batches = self.packing.per_rank(shape).div_ceil(size.lanes);
+            most = most.max(Plan::new(&graph, &schema, target.chip, &options)?.memory_bytes(micro_batches));
+        }
+        Ok(beside + most)
+    }
+
+    /// The mildest flags with which the job fits: first those that change only its speed, then an adapter in
+    /// place of the whole model, then shorter examples.
+    fn remedy(&self, shape: &Shape) -> Result<Option<(Vec<String>, u64)>> {
+        let mut adapted = self.opened.without_downloads();
+        let mut budgets = vec![(*self, Vec::new())];
+        if self.tuning == Tuning::Full && !adapted.model.is_preset() {
+            let tuning = adapted.attach(&mut Some(Default::default()))?;
+            budgets.push((Budget { opened: &adapted, tuning, ..*self }, vec!["--lora".to_owned()]));
+        }
+        let longest = self.packing.longest(shape);
+        for length in std::iter::successors(Some(longest), |&n| (n > 16).then(|| n.next_power_of_two() / 2)) {
+            for (budget, flags) in &budgets {
+                let (mut budget, mut shape, mut flags) = (*budget, shape.clone(), flags.clone());
+                if length < longest {
+                    (shape.seq_len, budget.packing.lengths) = (Some(length), Lengths::Windows);
+                    flags.push(format!("--seq-len {length}"));
+                }
+                if let Some((more, need)) = budget.slower_but_smaller(shape)? {
+                    return Ok(Some(([flags, more].concat(), need)));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn slower_but_smaller(&self, mut shape: Shape) -> Result<Option<(Vec<String>, u64)>> {
+        let (mut flags, lane) = (Vec::new(), self.packing.longest(&shape));
+        loop {
+            let need = self.need(&shape)?;
+            if self.limit_bytes.is_none_or(|limit| need <= limit) {
+                return Ok(Some((flags, need)));
+            } else if !shape.recompute {
+                shape.recompute = true;
+                flags.push("--recompute".into());
+            } else if self.packing.most_tokens(&shape) > lane {
+                shape.tokens_per_dispatch = Some(lane);
+                flags.push(format!("--tokens-per-dispatch {lane}"));
+            } else {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+/// Refuses to score data whose forward pass cannot fit.
+pub(crate) fn require_room_to_score(opened: &Opened, packing: Packing<'_>, shape: &Shape) -> Result<()> {
+    let (model, Packing { target, .. }) = (&opened.model, packing);
+    let (Some(limit), length) = (system::memory_limit_bytes(), packing.longest(shape)) else { return Ok(()) };
+    let schema = model.schema(Tuning::Frozen);
+    let mut need = if target.chip.is_some() { length as u64 * length as u64 / 8 } else { 0 };
+    if need <= limit {
+        need = Plan::new(&model.loss_graph(&schema, 1, length, None), &schema, target.chip, &target.options)?
+            .memory_bytes(1);
+    }
+    if need <= limit {
+        return Ok(());
+    }
+    let (need, limit) = (units::bytes(need), units::bytes(limit));
+    let advice = "lower --seq-len, or choose a smaller model";
+    Err(Error::TooLarge(format!("scoring needs {need} of memory or more, and can have {limit}; {advice}")))
+}

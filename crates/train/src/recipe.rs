@@ -1,0 +1,218 @@
+//! The defaults that suit each kind of job.
+//!
+//! Each is written back into the settings, which are saved with the run, so a resume does not depend on them.
+
+use std::time::Duration;
+
+use anetrain_models::{Config, Dtype, Model, Tuning};
+
+use crate::run::Identity;
+use crate::schedule::{Course, WARMUP_SHARE};
+use crate::{Opened, Precision, Result, Settings, Shape};
+
+/// A micro-batch of this many tokens keeps the matrix products near their best rate, on the CPU too.
+pub const TOKENS_PER_DISPATCH: usize = 1024;
+/// By default a twentieth of the examples is held out, but no more than this many, and none of fewer than 20.
+const MOST_HELD_OUT: f64 = 256.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    Pretraining,
+    FineTuning,
+    Lora,
+}
+
+impl Job {
+    pub fn of(model: &Model, tuning: Tuning) -> Self {
+        match tuning {
+            Tuning::Lora => Self::Lora,
+            _ if model.is_preset() => Self::Pretraining,
+            _ => Self::FineTuning,
+        }
+    }
+
+    pub fn batch_size(self, examples: usize) -> usize {
+        if self == Self::Pretraining || examples >= 4000 { 16 } else { 4 }
+    }
+
+    /// The best rate falls about as one over the width.
+    pub fn lr(self, config: &Config) -> f64 {
+        let (times_width, most) = match self {
+            Self::Pretraining => (0.384, 3e-3),
+            Self::FineTuning => (0.03, 3e-4),
+            Self::Lora => (0.3, 1e-3),
+        };
+        let lr = f64::min(times_width / config.hidden as f64, most);
+        format!("{lr:.0e}").parse().unwrap_or(lr)
+    }
+
+    /// One pass, or more where one would be too few updates to learn much.
+    fn epochs(self, steps_per_epoch: u64) -> f64 {
+        let passes = |steps: u64, most: u64| steps.div_ceil(steps_per_epoch).min(most);
+        match self {
+            Self::Pretraining => passes(500, 10) as f64,
+            Self::FineTuning | Self::Lora => passes(200, 3).max(passes(30, 10)) as f64,
+        }
+    }
+}
+
+impl Opened {
+    /// The sequence length that training takes by default, for `rows` or for windows of a stream.
+    pub fn default_seq_len(&self, rows: bool) -> usize {
+        let config = self.model.config();
+        let usual = match self.model.is_preset() {
+            // Rows cost only their own length, so their limit is generous.
+            _ if rows => 2048,
+            true if config.hidden <= 128 => 128,
+            true => 256,
+            false => 512,
+        };
+        usual.min(config.max_positions)
+    }
+}
+
+pub fn valid_fraction(examples: usize) -> f64 {
+    if examples < 20 { 0.0 } else { f64::min(0.05, MOST_HELD_OUT / examples as f64) }
+}
+
+impl Shape {
+    pub(crate) fn settle_batch(&mut self, job: Job, available: usize) {
+        self.batch_size.get_or_insert(job.batch_size(available));
+        self.grad_accum.get_or_insert(1);
+    }
+
+    /// The examples of one update.
+    pub(crate) fn examples(&self) -> usize {
+        self.batch_size.unwrap_or(1) * self.grad_accum.unwrap_or(1)
+    }
+}
+
+/// AdamW's settings, and the clipping before it.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    pub beta1: f64,
+    pub beta2: f64,
+    pub eps: f64,
+    pub weight_decay: f64,
+    pub clip: f64,
+}
+
+impl Rule {
+    pub fn settle(settings: &mut Settings, job: Job) -> Self {
+        Self {
+            beta1: *settings.beta1.get_or_insert(0.9),
+            beta2: *settings.beta2.get_or_insert(0.95),
+            eps: *settings.eps.get_or_insert(1e-8),
+            weight_decay: *settings.weight_decay.get_or_insert(if job == Job::Pretraining {
+                0.1
+            } else {
+                0.0
+            }),
+            clip: *settings.clip.get_or_insert(1.0),
+        }
+    }
+}
+
+/// The settings of the training loop, with nothing left open.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub course: Course,
+    pub rule: Rule,
+    /// 0 for never.
+    pub eval_every: u64,
+    /// 0 for never.
+    pub save_every: u64,
+    pub save_interval: Duration,
+    pub keep: usize,
+    pub save_dtype: Dtype,
+}
+
+impl Recipe {
+    /// `valid_steps` is the size of the validation set, in updates' worth of examples.
+    pub fn settle(
+        settings: &mut Settings,
+        job: Job,
+        config: &Config,
+        steps_per_epoch: u64,
+        valid_steps: u64,
+    ) -> Result<Self> {
+        let course = course(settings, job, config, steps_per_epoch);
+        // Some ten validations a run, where they cost no more than a tenth of it.
+        let eval_every =
+            course.steps.map_or(100, |steps| steps.div_ceil(10).min(1000)).max(valid_steps * 4).max(10);
+        let recipe = Self {
+            course,
+            rule: Rule::settle(settings, job),
+            eval_every: *settings.eval_every.get_or_insert(eval_every),
+            save_every: *settings.save_every.get_or_insert(0),
+            save_interval: *settings.save_interval.get_or_insert(Duration::from_secs(600)),
+            keep: *settings.keep.get_or_insert(3),
+            save_dtype: match settings.save_dtype.get_or_insert(Precision::F32) {
+                Precision::F32 => Dtype::F32,
+                Precision::Bf16 => Dtype::Bf16,
+                Precision::F16 => Dtype::F16,
+            },
+        };
+        settings.check().map(|()| recipe)
+    }
+}
+
+fn course(settings: &mut Settings, job: Job, config: &Config, steps_per_epoch: u64) -> Course {
+    if settings.steps.is_none() && settings.time.is_none() {
+        settings.epochs.get_or_insert(job.epochs(steps_per_epoch));
+    }
+    // Less a little, so that a product such as 0.07 · 100 is not rounded up to 8.
+    let by_epochs =
+        settings.epochs.map(|epochs| ((epochs * steps_per_epoch as f64 - 1e-6).ceil() as u64).max(1));
+    let steps = settings.steps.into_iter().chain(by_epochs).min();
+    let schedule = *settings.schedule.get_or_insert_default();
+    let lr = *settings.lr.get_or_insert(job.lr(config));
+    let usual_warmup = match steps {
+        _ if schedule == crate::Schedule::Constant => Some(0),
+        Some(steps) if settings.time.is_none() => {
+            Some(((steps as f64 * WARMUP_SHARE).ceil() as u64).min(1000))
+        }
+        _ => None,
+    };
+    settings.warmup = settings.warmup.or(usual_warmup);
+    let min_lr = *settings.min_lr.get_or_insert(lr / 10.0);
+    Course {
+        schedule,
+        lr,
+        min_lr,
+        warmup: settings.warmup,
+        steps,
+        seconds: settings.time.map(|time| time.as_secs_f64()),
+    }
+}
+
+impl Settings {
+    /// Those of the settled settings that a run must keep to its end.
+    pub(crate) fn identity(&self) -> Identity {
+        let all = serde_json::json!({
+            "--batch-size": self.shape.batch_size,
+            "--grad-accum": self.shape.grad_accum,
+            "--seq-len": self.shape.seq_len,
+            "--lora": self.shape.lora,
+            "--lr": self.lr,
+            "--min-lr": self.min_lr,
+            "--schedule": self.schedule,
+            "--warmup": self.warmup,
+            "--weight-decay": self.weight_decay,
+            "--beta1": self.beta1,
+            "--beta2": self.beta2,
+            "--eps": self.eps,
+            "--clip": self.clip,
+            "--seed": self.seed,
+            "--no-shuffle": self.no_shuffle,
+            "--valid-fraction": self.valid_fraction,
+        });
+        let mut identity = Identity::default();
+        for (flag, value) in all.as_object().into_iter().flatten() {
+            if !value.is_null() || flag == "--lora" {
+                identity.set(flag, value);
+            }
+        }
+        identity
+    }
+}

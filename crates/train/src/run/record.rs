@@ -1,0 +1,88 @@
+//! `state/run.json`: what a run was asked to do.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use anetrain_models::PRESETS;
+use serde::{Deserialize, Serialize};
+
+use super::STATE;
+use crate::error::At;
+use crate::{Error, Group, Result, Settings, group};
+
+const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 16 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    format_version: u32,
+    /// With absolute paths and, once the job is prepared, with every default filled in.
+    pub settings: Settings,
+    /// The date that chat templates see, so that a resume on another day gets the same tokens.
+    pub template_clock: Option<i64>,
+}
+
+impl Record {
+    pub fn new(settings: &Settings, template_clock: Option<i64>) -> Self {
+        let mut settings = settings.clone();
+        let source = &mut settings.source;
+        for name in [Some(&mut source.model), source.tokenizer.as_mut()].into_iter().flatten() {
+            let is_preset = PRESETS.contains(&name.as_str()) && !Path::new(name).join("config.json").exists();
+            if !is_preset {
+                *name = anchored(Path::new(name)).to_string_lossy().into_owned();
+            }
+        }
+        for path in
+            [Some(&mut settings.data), settings.valid.as_mut(), source.adapter.as_mut()].into_iter().flatten()
+        {
+            *path = anchored(path);
+        }
+        Self { format_version: VERSION, settings, template_clock }
+    }
+
+    pub(super) fn path(dir: &Path) -> PathBuf {
+        dir.join(STATE).join("run.json")
+    }
+
+    pub fn read(dir: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format_version: u32,
+        }
+
+        let (path, mut json) = (Self::path(dir), Vec::new());
+        match File::open(&path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut json)) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                return Err(Error::folder(dir, "holds no run to resume: it has no state/run.json"));
+            }
+            other => other.at(&path)?,
+        };
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json);
+        let damaged = |error| Error::folder(&path, format!("is damaged: {error}"));
+        match serde_json::from_slice::<Version>(json).map_err(damaged)?.format_version {
+            VERSION => serde_json::from_slice(json).map_err(damaged),
+            other => Err(Error::folder(
+                &path,
+                format!("has format version {other}, and this anetrain reads {VERSION}"),
+            )),
+        }
+    }
+}
+
+/// A path that means the same from any directory. What names no file, such as a hub id, stays as it is.
+fn anchored(path: &Path) -> PathBuf {
+    std::path::absolute(path).ok().filter(|path| path.exists()).unwrap_or_else(|| path.into())
+}
+
+impl Settings {
+    /// The saved settings of the run in `dir`, set to resume it. Only rank 0 of `group` reads the folder.
+    ///
+    /// The run's length, and how it is validated, saved and sampled, may be changed before going on. A change
+    /// to anything else that decides the weights is refused.
+    pub fn resume(dir: impl Into<PathBuf>, group: &mut dyn Group) -> Result<Self> {
+        let dir = dir.into();
+        let saved = group::from_root(group, || Ok(Record::read(&dir)?.settings))?;
+        Ok(Self { out: dir, resume: true, ..saved })
+    }
+}

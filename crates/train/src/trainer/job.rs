@@ -1,0 +1,164 @@
+//! From settings to a job that is known to be sound: its model, its data and every default.
+
+use anetrain_data::{Dataset, Files, Kind, Source, Tokenizer};
+use anetrain_models::{Tuning, Vocabulary};
+
+use crate::backend::Target;
+use crate::batches::Batches;
+use crate::recipe::{self, Job, Recipe};
+use crate::run::Identity;
+use crate::watch::Watch;
+use crate::{Backend, Group, Opened, Result, Settings, group};
+
+/// A job whose weights have not been read.
+pub struct Prepared {
+    /// With every default filled in.
+    pub settings: Settings,
+    pub opened: Opened,
+    pub tuning: Tuning,
+    pub target: Target,
+    pub recipe: Recipe,
+    pub batches: Batches,
+    pub valid: Option<Dataset>,
+}
+
+impl Prepared {
+    /// `clock` is the date that chat templates saw when the run began.
+    pub fn new(
+        mut settings: Settings,
+        backend: &Backend,
+        clock: Option<i64>,
+        group: &mut dyn Group,
+        watch: &mut Watch<'_>,
+    ) -> Result<Self> {
+        let found = Source::find(&settings.data)?;
+        let valid_files = valid_files(&settings, found.valid, watch)?;
+        let mut opened = settings.source.open_watched(watch)?;
+        if let Some(tokenizer) = tokenizer_for_preset(&settings, &opened, &found.train, watch)? {
+            opened.set_tokenizer(tokenizer, watch)?;
+        }
+        if let Some(tokenizer) =
+            opened.tokenizer.as_ref().filter(|_| opened.model.is_preset() && !settings.resume)
+        {
+            Vocabulary::new(tokenizer.json()).gguf_warnings().iter().for_each(|warning| watch.warn(warning));
+        }
+        let clock =
+            group::from_root(group, || Ok(clock.or(opened.tokenizer.as_ref().map(Tokenizer::clock))))?;
+        if let Some((tokenizer, clock)) = opened.tokenizer.as_mut().zip(clock) {
+            tokenizer.set_clock(clock);
+        }
+        let tuning = opened.attach(&mut settings.shape.lora)?;
+        opened.model.training_warnings().iter().for_each(|warning| watch.warn(warning));
+        let job = Job::of(&opened.model, tuning);
+
+        let usual = opened.default_seq_len(found.train.kind() == Kind::Rows);
+        let seq_len = *settings.shape.seq_len.get_or_insert(usual);
+        let data = opened.read(&found.train, seq_len, "reading the data", watch)?;
+        // Chats may have brought a template, and with it a stop token, that the model did not have.
+        if let Some(tokenizer) = data.tokenizer() {
+            opened.model.add_stop_ids(&tokenizer.stop_ids());
+            opened.tokenizer = Some(tokenizer.clone());
+        }
+        let (train, valid) = match valid_files {
+            Some(files) => (data, Some(opened.read(&files, seq_len, "reading the validation data", watch)?)),
+            None => hold_out(&data, &mut settings, watch)?,
+        };
+        opened
+            .allow_length(valid.iter().fold(train.longest(), |most, valid| most.max(valid.longest())), watch);
+
+        settings.shape.settle_batch(job, train.len());
+        let per_step = settings.shape.examples();
+        let batches = Batches::new(train, per_step, (!settings.no_shuffle).then_some(settings.seed));
+        let valid_steps = valid.as_ref().map_or(0, |valid| valid.len().div_ceil(per_step)) as u64;
+        let config = opened.model.config();
+        let recipe = Recipe::settle(&mut settings, job, config, batches.steps_per_epoch(), valid_steps)?;
+        if per_step < group.size() {
+            let ranks = group.size();
+            watch.warn(format!(
+                "an update has {per_step} examples, so some of the {ranks} ranks idle; raise --grad-accum"
+            ));
+        }
+        Ok(Self { settings, opened, tuning, target: backend.target(), recipe, batches, valid })
+    }
+
+    /// The settings, the data and the model's sizes, as a resume and every rank must find them.
+    pub fn identity(&self) -> Identity {
+        let (mut identity, config) = (self.settings.identity(), self.opened.model.config());
+        identity.set("the training data", self.batches.data.fingerprint());
+        identity
+            .set("the validation data", self.valid.as_ref().map(Dataset::fingerprint).unwrap_or_default());
+        let sizes =
+            [config.vocab, config.hidden, config.intermediate, config.layers, config.heads, config.kv_heads];
+        identity.set("the model's config", format!("{} {sizes:?}", config.architecture.name()));
+        identity
+    }
+}
+
+/// The files to validate on, unless a share of the training data is held out.
+fn valid_files(settings: &Settings, beside: Option<Files>, watch: &mut Watch<'_>) -> Result<Option<Files>> {
+    let Some(path) = &settings.valid else {
+        if beside.is_some() && settings.valid_fraction.is_some() {
+            watch.notice("--valid-fraction is given, so the data folder's validation files are not read");
+        }
+        return Ok(beside.filter(|_| settings.valid_fraction.is_none()));
+    };
+    let found = Source::find(path)?;
+    Ok(Some(found.valid.unwrap_or(found.train)))
+}
+
+fn hold_out(
+    data: &Dataset,
+    settings: &mut Settings,
+    watch: &mut Watch<'_>,
+) -> Result<(Dataset, Option<Dataset>)> {
+    let fraction = *settings.valid_fraction.get_or_insert(recipe::valid_fraction(data.len()));
+    let (train, valid) = data.split(fraction)?;
+    if fraction > 0.0 && valid.is_none() {
+        watch.warn("the data has only one example, so none is held out");
+    }
+    Ok((train, valid))
+}
+
+/// Unless one is named, a preset takes the tokenizer that lies beside its token files, or else, if it has none
+/// built in, one that is trained on its text.
+fn tokenizer_for_preset(
+    settings: &Settings,
+    opened: &Opened,
+    files: &Files,
+    watch: &mut Watch<'_>,
+) -> Result<Option<Tokenizer>> {
+    if !opened.model.is_preset() || settings.source.tokenizer.is_some() {
+        return Ok(None);
+    }
+    if files.kind() != Kind::Tokens {
+        let vocab = opened.model.config().vocab;
+        return opened.tokenizer.is_none().then(|| new_tokenizer(settings, files, vocab, watch)).transpose();
+    }
+    let beside = settings.data.is_dir().then(|| Tokenizer::find(&settings.data)).transpose()?.flatten();
+    if let Some(tokenizer) = &beside {
+        watch.notice(format!(
+            "using the tokenizer of {} tokens in {}",
+            tokenizer.vocab_size(),
+            settings.data.display()
+        ));
+    }
+    Ok(beside)
+}
+
+/// Training one is deterministic, so a resume reads the saved one only to save the time.
+fn new_tokenizer(
+    settings: &Settings,
+    files: &Files,
+    vocab: usize,
+    watch: &mut Watch<'_>,
+) -> Result<Tokenizer> {
+    if settings.resume
+        && ["config.json", "adapter_config.json"].iter().any(|name| settings.out.join(name).exists())
+        && let Some(saved) = Tokenizer::find(&settings.out)?
+    {
+        return Ok(saved);
+    }
+    let tokenizer = Tokenizer::train(files, vocab, &mut watch.reading("training a tokenizer"))?;
+    watch.notice(format!("trained a tokenizer of {} tokens on the data", tokenizer.vocab_size()));
+    Ok(tokenizer)
+}

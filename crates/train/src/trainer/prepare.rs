@@ -1,0 +1,309 @@
+//! From a sound job to its first update: memory, disk, weights, any checkpoint, programs and the summary.
+
+use std::time::Instant;
+
+use anetrain_graph::{Data, Params};
+use anetrain_models::Tuning;
+
+use super::job::Prepared;
+use super::{Clock, Files, Run, observe};
+use crate::batches::{Lengths, Packing};
+use crate::evaluate::Scorer;
+use crate::learner::Learner;
+use crate::plan::{Budget, trainable_elements};
+use crate::run::checkpoint::PLANES;
+use crate::run::{Folder, Found, Identity, Log, Record, State};
+use crate::tune::{self, Tuner};
+use crate::watch::Watch;
+use crate::{Backend, Error, Event, Group, Result, Summary, group, system, units};
+use crate::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
+
+/// Until a save has been timed, a disk is taken to write this many bytes a second.
+const DISK_RATE: f64 = 200e6;
+/// A forward pass costs about this share of both passes.
+const FORWARD_SHARE: f64 = 0.4;
+
+impl Prepared {
+    /// `folder` is rank 0's, and is taken once the run begins.
+    pub fn start<'a>(
+        mut self,
+        backend: &Backend,
+        folder: &mut Option<Folder>,
+        started: Instant,
+        group: &'a mut dyn Group,
+        mut watch: Watch<'a>,
+    ) -> Result<Run<'a>> {
+        let mut summary = self.summary(group.size());
+        let (data, target) = (self.batches.data.clone(), self.target.clone());
+        let packing = Packing { lengths: Lengths::Of(&data), target: &target, ranks: group.size() };
+        summary.memory_bytes = self.budget(packing).require(&self.settings.shape)?;
+        summary.memory_limit_bytes = self.budget(packing).limit_bytes;
+        let prompts = observe::prompts(&self)?;
+        let resumed = self.settings.resume;
+        let found = folder
+            .as_ref()
+            .filter(|_| resumed)
+            .map(|folder| folder.latest(&mut watch))
+            .transpose()?
+            .flatten();
+        if let Some(folder) = folder {
+            self.require_disk(folder, &mut summary, &mut watch)?;
+        }
+
+        let params = self.opened.load_watched(self.tuning, self.settings.seed, &mut watch)?;
+        let mut identity = self.identity();
+        identity.set("the base model", checksum(&params, false));
+        self.require_same_job(&identity, &params, group)?;
+        let saved = group::from_root(group, || Ok(found.as_ref().map(|found| found.header.state.clone())))?;
+        if let Some(changes) = saved.as_ref().and_then(|saved| identity.changes_since(&saved.identity)) {
+            let advice = "put that back, or start a new run with this one's folder as --model";
+            return Err(Error::Changed(format!("cannot resume: since the run began, {changes}; {advice}")));
+        }
+
+        let model = &self.opened.model;
+        let mut shape = self.settings.shape.clone();
+        let mut learner = Learner::new(params, model, backend, packing, &shape, &mut watch)?;
+        if saved.is_some() {
+            watch.task("reading the checkpoint");
+            restore(&mut learner, found.as_ref(), group)?;
+        } else {
+            let may_time = self.recipe.course.steps.is_none_or(|steps| steps >= tune::LEAST_STEPS);
+            let tuner = Tuner { model, backend, budget: self.budget(packing), may_time };
+            tuner.settle(&mut shape, &mut learner, self.batches.after(0), group, &mut watch)?;
+            if shape != self.settings.shape {
+                summary.memory_bytes = tuner.budget.require(&shape)?;
+            }
+        }
+        let load = |valid| Scorer::load(&mut learner.engine, model, valid, packing, &shape, &mut watch);
+        let scorer = self.valid.as_ref().map(load).transpose()?;
+        self.settings.shape = shape;
+        let saved_step = saved.as_ref().map(|state| state.step);
+        let state = match saved {
+            Some(state) => take_up(state, &mut learner, group.rank(), &mut watch),
+            None => self.rehearse(identity, &mut learner, &mut watch)?,
+        };
+
+        let record =
+            Record::new(&self.settings, self.opened.tokenizer.as_ref().map(|tokenizer| tokenizer.clock()));
+        let files =
+            folder.take().map(|folder| Files::open(folder, &record, &state, &mut watch)).transpose()?;
+        let earlier_s = state.elapsed_s;
+        let mut run = Run {
+            clock: Clock { started, earlier_s, last_save: Instant::now(), saved_step, steps_timed: 0 },
+            on_device: backend.device.is_some(),
+            settings: self.settings,
+            recipe: self.recipe,
+            model: self.opened.model,
+            tuning: self.tuning,
+            batches: self.batches,
+            learner,
+            scorer,
+            prompts,
+            state,
+            files,
+            group,
+            watch,
+        };
+        run.announce(summary)?;
+        Ok(run)
+    }
+
+    fn budget<'a>(&'a self, packing: Packing<'a>) -> Budget<'a> {
+        Budget::new(&self.opened, self.tuning, packing, self.settings.memory_limit_bytes)
+    }
+
+    fn summary(&self, ranks: usize) -> Summary {
+        let (model, shape, data) = (&self.opened.model, &self.settings.shape, &self.batches.data);
+        let (whole, course) = (data.summary(), &self.recipe.course);
+        Summary {
+            out: self.settings.out.clone(),
+            model: self.settings.source.model.clone(),
+            job: match model.lora().filter(|_| self.tuning == Tuning::Lora) {
+                Some(lora) => format!("LoRA, rank {}", lora.rank()),
+                None if model.is_preset() => "pretraining".into(),
+                None => "full fine-tuning".into(),
+            },
+            parameters: model.config().parameters() as u64,
+            trainable_parameters: trainable_elements(&model.schema(self.tuning)),
+            data: self.settings.data.display().to_string(),
+            example_kind: if data.is_stream() { "windows" } else { "rows" }.into(),
+            train_examples: data.len() as u64,
+            train_tokens: (whole.tokens as f64 * data.len() as f64 / whole.examples as f64).round() as u64,
+            valid_examples: self.valid.as_ref().map_or(0, |valid| valid.len() as u64),
+            ranks,
+            steps: course.steps,
+            epochs: course.steps.map(|steps| self.batches.epochs(steps)),
+            batch_size: shape.batch_size.unwrap_or(1),
+            grad_accum: shape.grad_accum.unwrap_or(1),
+            seq_len: data.longest(),
+            lr: course.lr,
+            schedule: course.describe(),
+            ..Summary::default()
+        }
+    }
+
+    /// The sizes of one checkpoint and of one saved model.
+    fn save_bytes(&self) -> (u64, u64) {
+        let (model, trained) =
+            (&self.opened.model, trainable_elements(&self.opened.model.schema(self.tuning)));
+        let own_base =
+            if model.is_preset() && self.tuning == Tuning::Lora { model.config().parameters() } else { 0 };
+        let tokenizer = self.opened.tokenizer.as_ref().map_or(0, |tokenizer| tokenizer.json().len());
+        let rest = own_base * model.config().dtype.bytes() + tokenizer;
+        (trained * 4 * PLANES as u64, trained * self.recipe.save_dtype.bytes() as u64 + rest as u64)
+    }
+
+    /// Refuses a run that could not save once, and warns of one that could fill the disk.
+    fn require_disk(&self, folder: &Folder, summary: &mut Summary, watch: &mut Watch<'_>) -> Result<()> {
+        let (checkpoint, model) = self.save_bytes();
+        let (keep, models) = (self.recipe.keep as u64, 1 + u64::from(self.valid.is_some()));
+        // A new file is whole before the one that it replaces is removed.
+        summary.disk_bytes = (keep + 1).saturating_mul(checkpoint).saturating_add(models * model);
+        summary.disk_free_bytes = system::disk_free_bytes(&self.settings.out);
+        let Some(free) = summary.disk_free_bytes else { return Ok(()) };
+        let (room, once, out) =
+            (free + folder.used_bytes()?, checkpoint + models * model, self.settings.out.display());
+        if room < once {
+            let (once, free) = (units::bytes(once), units::bytes(free));
+            let advice = "make room, choose another --out, or train an adapter with --lora";
+            return Err(Error::TooLarge(format!(
+                "a save needs {once}, and the disk of {out} has {free} free; {advice}"
+            )));
+        }
+        if room < summary.disk_bytes {
+            let (most, free) = (units::bytes(summary.disk_bytes), units::bytes(free));
+            let advice = if keep > 1 { "make room, or lower --keep" } else { "make room" };
+            watch.warn(format!("{out} may grow to {most}, and its disk has {free} free; {advice}"));
+        }
+        Ok(())
+    }
+
+    /// Fails on every rank unless all hold rank 0's model, data and settings.
+    fn require_same_job(&self, identity: &Identity, params: &Params, group: &mut dyn Group) -> Result<()> {
+        if group.size() == 1 {
+            return Ok(());
+        }
+        let (mut own, course) = (identity.clone(), &self.recipe.course);
+        own.set("the starting weights", checksum(params, true));
+        own.set("the run's length", format!("{:?} {:?}", course.steps, course.seconds));
+        own.set("--eval-every", self.recipe.eval_every);
+        own.set("--save-every", self.recipe.save_every);
+        let shape = &self.settings.shape;
+        own.set(
+            "the placement",
+            format!("{:?} {:?} {:?}", shape.weight_grads, shape.norms, shape.tokens_per_dispatch),
+        );
+        let differences = own.differences_from(&group::from_root(group, || Ok(own.clone()))?);
+        match (group::total(group, [f64::from(differences.is_some())])?, differences) {
+            ([0.0], _) => Ok(()),
+            (_, Some(names)) => {
+                Err(Error::Changed(format!("rank {} differs from rank 0 in {names}", group.rank())))
+            }
+            ([count], None) => {
+                Err(Error::Changed(format!("{count} of the ranks hold another model, data or settings")))
+            }
+        }
+    }
+
+    /// The state of a new run. One micro-batch is run and thrown away, to find the ranges and tell the time.
+    fn rehearse(&self, identity: Identity, learner: &mut Learner, watch: &mut Watch<'_>) -> Result<State> {
+        watch.go_on()?;
+        watch.task("trying a first batch");
+        let batches = learner.pack(&self.batches.after(0));
+        let (start, before) = (Instant::now(), learner.engine.counters());
+        learner.run(&batches[..1], |_, _| {}, watch)?;
+        let runs = 1 + learner.engine.counters().redone - before.redone;
+        let token_s = start.elapsed().as_secs_f64() / runs as f64 / batches[0].shape.tokens() as f64;
+        let step_s = token_s * batches.iter().map(|batch| batch.shape.tokens()).sum::<usize>() as f64;
+        let valid_steps = self.valid.as_ref().map_or(0.0, |valid| {
+            valid.len() as f64 / self.settings.shape.examples().min(self.batches.data.len()) as f64
+        });
+        let (checkpoint, model) = self.save_bytes();
+        Ok(State {
+            identity,
+            step_s,
+            validation_s: valid_steps * step_s * FORWARD_SHARE,
+            save_s: (checkpoint + model) as f64 / DISK_RATE,
+            ..State::default()
+        })
+    }
+}
+
+/// Of the trainable or the frozen parameters.
+fn checksum(params: &Params, trainable: bool) -> String {
+    let mut crc = crc32fast::Hasher::new();
+    for (id, _) in params.schema().iter().filter(|(_, info)| info.trainable == trainable) {
+        crc.update(match params.data(id) {
+            Data::F32(values) => bytemuck::cast_slice(values),
+            Data::F16(values) => bytemuck::cast_slice(values),
+            Data::Bf16(values) => bytemuck::cast_slice(values),
+            Data::I8(values) => bytemuck::cast_slice(values),
+        });
+    }
+    format!("{:08x}", crc.finalize())
+}
+
+/// Rank 0 reads the checkpoint, which the others may not be able to see, and passes it on.
+fn restore(learner: &mut Learner, found: Option<&Found>, group: &mut dyn Group) -> Result<()> {
+    let mut pass_on =
+        |plane: &mut [f32]| group.broadcast(bytemuck::cast_slice_mut(plane)).map_err(Error::Group);
+    let Some(found) = found else { return learner.restore(&mut pass_on) };
+    if found.header.tensors != learner.entries() {
+        return Err(Error::folder(
+            &found.path,
+            "holds other tensors than the model trains; has the model changed?",
+        ));
+    }
+    found.read(|read| learner.restore(&mut |plane| read(plane).and_then(|()| pass_on(plane))))
+}
+
+/// Gives the engine the ranges that a checkpoint holds.
+fn take_up(state: State, learner: &mut Learner, rank: usize, watch: &mut Watch<'_>) -> State {
+    let own = state.scales.get(rank).or(state.scales.first());
+    match own.map(|scales| serde_json::from_value(scales.clone())) {
+        Some(Ok(scales)) => learner.engine.set_scales(scales),
+        _ => watch.warn("the checkpoint's fp16 scales are in another format, so they are found anew"),
+    }
+    state
+}
+
+impl Files {
+    fn open(mut folder: Folder, record: &Record, state: &State, watch: &mut Watch<'_>) -> Result<Self> {
+        folder.begin(record)?;
+        let mut open = |name: &str, bytes: u64| {
+            let (log, whole) = Log::resume(record.settings.out.join(name), bytes)?;
+            if !whole {
+                watch.warn(format!(
+                    "{name} is shorter than it was at the checkpoint, so it lacks some updates"
+                ));
+            }
+            Ok::<_, Error>(log)
+        };
+        let (metrics, samples) =
+            (open(METRICS_FILE, state.metrics_bytes)?, open(SAMPLES_FILE, state.samples_bytes)?);
+        Ok(Self { folder, metrics, samples })
+    }
+}
+
+impl Run<'_> {
+    fn announce(&mut self, mut summary: Summary) -> Result<()> {
+        if self.clock.saved_step.is_none() {
+            // The rehearsal took all of a step's examples for this rank's.
+            let ranks = self.group.size() as f64;
+            (self.state.step_s, self.state.validation_s) =
+                (self.state.step_s / ranks, self.state.validation_s / ranks);
+            if self.settings.resume {
+                self.watch
+                    .notice("the run had saved no checkpoint, so it starts again from its first update");
+            }
+        }
+        summary.device = self.learner.engine.describe();
+        summary.first_step = self.state.step;
+        summary.seconds_left = self.seconds_left(&self.moment());
+        if let Some(files) = &self.files {
+            files.folder.write_json(&self.settings.out.join(SUMMARY_FILE), &summary)?;
+        }
+        self.watch.tell(Event::Started(Box::new(summary)));
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! Choices that only hardware can settle: each is timed on the job's own first examples, and remembered.
+//!
+//! Trials compute gradients and throw them away, so the weights depend on the choices made and not on the
+//! trials. Nothing is timed on the simulator, whose times say nothing.
+
+use std::time::Instant;
+
+use anetrain_ane::Cache;
+use anetrain_data::Example;
+use anetrain_engine::Place;
+use anetrain_models::Model;
+use serde::{Deserialize, Serialize};
+
+use crate::learner::Learner;
+use crate::plan::Budget;
+use crate::watch::Watch;
+use crate::{Backend, Error, Group, Result, Shape, group};
+
+/// A shorter run would spend more on the trials than they could save.
+pub const LEAST_STEPS: u64 = 100;
+/// A choice must save this share of the time, or noise would decide.
+const WORTHWHILE: f64 = 0.03;
+const TIMED_RUNS: usize = 2;
+/// A trial takes examples until it has two of the largest micro-batches that are tried.
+const TRIAL_DISPATCHES: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Choices {
+    weight_grads: Place,
+    norms: Place,
+    tokens_per_dispatch: usize,
+}
+
+impl Choices {
+    fn applied_to(self, shape: &Shape) -> Shape {
+        Shape {
+            weight_grads: Some(self.weight_grads),
+            norms: Some(self.norms),
+            tokens_per_dispatch: Some(self.tokens_per_dispatch),
+            ..shape.clone()
+        }
+    }
+
+    fn flags(self) -> String {
+        let Self { weight_grads, norms, tokens_per_dispatch } = self;
+        format!("--weight-grads {weight_grads} --norms {norms} --tokens-per-dispatch {tokens_per_dispatch}")
+    }
+}
+
+/// Tries each choice that `fixed` leaves open, one at a time, and keeps whatever is faster.
+fn search(start: Choices, fixed: &Shape, mut seconds: impl FnMut(Choices) -> Result<f64>) -> Result<Choices> {
+    let other = |place| if place == Place::Ane { Place::Host } else { Place::Ane };
+    let tokens = start.tokens_per_dispatch;
+    let changes: [(bool, &dyn Fn(Choices) -> Choices); 4] = [
+        (fixed.weight_grads.is_none(), &|c| Choices { weight_grads: other(c.weight_grads), ..c }),
+        (fixed.norms.is_none(), &|c| Choices { norms: other(c.norms), ..c }),
+        (fixed.tokens_per_dispatch.is_none(), &|c| Choices { tokens_per_dispatch: tokens.div_ceil(2), ..c }),
+        (fixed.tokens_per_dispatch.is_none(), &|c| Choices { tokens_per_dispatch: tokens * 2, ..c }),
+    ];
+    let (mut best, mut least) = (start, seconds(start)?);
+    for (_, change) in changes.into_iter().filter(|(open, _)| *open) {
+        let trial = change(best);
+        let time = seconds(trial)?;
+        if time < least * (1.0 - WORTHWHILE) {
+            (best, least) = (trial, time);
+        }
+    }
+    Ok(best)
+}
+
+pub struct Tuner<'a> {
+    pub model: &'a Model,
+    pub backend: &'a Backend,
+    pub budget: Budget<'a>,
+    /// Whether to time what is not remembered.
+    pub may_time: bool,
+}
+
+impl Tuner<'_> {
+    /// Settles the choices that `shape` leaves open, in it and in `learner`. `examples` are one update's.
+    pub fn settle(
+        &self,
+        shape: &mut Shape,
+        learner: &mut Learner,
+        examples: Vec<Example>,
+        group: &mut dyn Group,
+        watch: &mut Watch<'_>,
+    ) -> Result<()> {
+        let open =
+            shape.weight_grads.is_none() || shape.norms.is_none() || shape.tokens_per_dispatch.is_none();
+        let [elsewhere] = group::total(group, [f64::from(self.backend.name() != "ane")])?;
+        if !open || elsewhere > 0.0 {
+            return Ok(());
+        }
+        let (cache, key) = (self.backend.options.cache_dir.as_ref().map(Cache::at), self.key(shape));
+        let recall =
+            || Ok(cache.as_ref().and_then(|cache| serde_json::from_slice::<Choices>(&cache.get(&key)?).ok()));
+        let mut remembered = group::from_root(group, recall)?;
+        if let Some(choices) = remembered {
+            let [too_large] =
+                group::total(group, [f64::from(!self.budget.fits(&choices.applied_to(shape))?)])?;
+            remembered = remembered.filter(|_| too_large == 0.0);
+        }
+        let (choices, how) = match remembered {
+            Some(choices) => (choices, "as timed before"),
+            None if self.may_time => {
+                (self.time(shape, learner, examples, group, watch)?, "as timed just now")
+            }
+            None => return Ok(()),
+        };
+        if let (None, Some(cache)) = (remembered, &cache)
+            && let Err(error) =
+                cache.put(&key, &serde_json::to_vec(&choices).expect("choices are plain data"))
+        {
+            watch.warn(format!("cannot remember the timings in {}: {error}", cache.folder().display()));
+        }
+        watch.notice(format!("fastest on this device, {how}: {}", choices.flags()));
+        *shape = choices.applied_to(shape);
+        learner.reshape(self.model, self.budget.packing, shape, watch)
+    }
+
+    fn time(
+        &self,
+        shape: &Shape,
+        learner: &mut Learner,
+        examples: Vec<Example>,
+        group: &mut dyn Group,
+        watch: &mut Watch<'_>,
+    ) -> Result<Choices> {
+        let (packing, options) = (self.budget.packing, self.budget.packing.target.options_for(shape));
+        let tokens_per_dispatch = packing.most_tokens(shape);
+        let start = Choices { weight_grads: options.weight_grads, norms: options.norms, tokens_per_dispatch };
+        let (mut examples, mut tokens) = (group::share(group, examples), 0);
+        examples.retain(|example| {
+            tokens += example.input_count();
+            tokens - example.input_count() < TRIAL_DISPATCHES * tokens_per_dispatch
+        });
+        let (scales, mut tried) = (learner.engine.scales(), Vec::new());
+        let best = search(start, shape, |choices| {
+            let shape = choices.applied_to(shape);
+            let trial = (choices.weight_grads, choices.norms, packing.for_training(&shape).shapes().to_vec());
+            let mut seconds = f64::INFINITY;
+            if !tried.contains(&trial) && self.budget.fits(&shape)? {
+                seconds = match self.trial(&shape, learner, &examples, watch) {
+                    Err(Error::Engine(error)) if choices != start => {
+                        watch.notice(format!("leaving out {}: {error}", choices.flags()));
+                        f64::INFINITY
+                    }
+                    other => other?,
+                };
+            }
+            tried.push(trial);
+            group::total(group, [seconds]).map(|[sum]| sum)
+        });
+        learner.engine.set_scales(scales);
+        best
+    }
+
+    /// The least time of a few runs, after one that finds the ranges and touches the buffers.
+    fn trial(
+        &self,
+        shape: &Shape,
+        learner: &mut Learner,
+        examples: &[Example],
+        watch: &mut Watch<'_>,
+    ) -> Result<f64> {
+        learner.reshape(self.model, self.budget.packing, shape, watch)?;
+        watch.task("timing the choices that depend on this Mac");
+        let (batches, mut times) = (learner.pack(examples), Vec::new());
+        for _ in 0..=TIMED_RUNS {
+            watch.go_on()?;
+            let start = Instant::now();
+            learner.run(&batches, |_, _| {}, watch)?;
+            times.push(start.elapsed().as_secs_f64());
+        }
+        Ok(times.into_iter().skip(1).fold(f64::INFINITY, f64::min))
+    }
+
+    /// Whatever the timings depend on. It leaves out the weights, so other models of the same size share it.
+    fn key(&self, shape: &Shape) -> String {
+        let (schema, packing) = (self.model.schema(self.budget.tuning), self.budget.packing);
+        let tensors: Vec<_> = schema.iter().map(|(_, info)| (&info.shape, info.trainable)).collect();
+        let job = serde_json::json!({
+            "tuning": env!("CARGO_PKG_VERSION"),
+            "device": self.backend.device.as_ref().map(|device| device.info().identity),
+            "rung": self.backend.options.rung,
+            "tensors": tensors,
+            "heads": self.model.config().heads,
+            "shape": shape,
+            "longest": packing.longest(shape),
+            "ranks": packing.ranks,
+        });
+        Cache::digest(&[job.to_string().as_bytes()])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: Choices =
+        Choices { weight_grads: Place::Ane, norms: Place::Host, tokens_per_dispatch: 1024 };
+
+    /// A machine on which the host's gradients and larger dispatches are faster, and norms hardly matter.
+    fn seconds(choices: Choices) -> Result<f64> {
+        let gradients = if choices.weight_grads == Place::Host { 0.8 } else { 1.0 };
+        let norms = if choices.norms == Place::Ane { 0.99 } else { 1.0 };
+        Ok(gradients * norms * (1.0 + 256.0 / choices.tokens_per_dispatch as f64))
+    }
+
+    #[test]
+    fn clear_gains_are_taken_and_noise_is_not() {
+        let best = search(START, &Shape::default(), seconds).unwrap();
+        assert_eq!(best.flags(), "--weight-grads host --norms host --tokens-per-dispatch 2048");
+    }
+
+    #[test]
+    fn a_flag_fixes_its_choice() {
+        let fixed =
+            Shape { weight_grads: Some(Place::Ane), tokens_per_dispatch: Some(1024), ..Shape::default() };
+        assert_eq!(search(START, &fixed, seconds).unwrap(), START);
+    }
+}
