@@ -13,11 +13,11 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{env, fmt, thread};
 
+use anetrain_ane::doctor::without_paths;
 use anetrain_ane::driver::Finding;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
-use crate::objc::without_paths;
 use crate::trial::{Event, Job, Stage};
 use crate::{Options, patience};
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, process, thread};
 
+use anetrain_ane::doctor::without_paths;
 use anetrain_ane::driver::Finding;
 use anetrain_ane::{Cache, Error, Result};
 
@@ -13,7 +14,6 @@ use crate::contact::{self, Failure, Kind};
 use crate::folder::Folder;
 use crate::framework::Framework;
 use crate::host::Host;
-use crate::objc::without_paths;
 use crate::program::{Notices, Program};
 use crate::store::Store;
 use crate::trial::{Job, Stage, probe_text};

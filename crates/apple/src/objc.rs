@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use anetrain_ane::doctor::without_paths;
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 use objc2_foundation::{NSArray, NSDictionary, NSError, NSNumber, NSString};
@@ -63,6 +64,8 @@ pub(crate) fn made(
 }
 
 /// An error's text, followed by those of its underlying errors, which name the real cause.
+///
+/// Paths are left out: errors end up in reports that users publish.
 pub(crate) fn describe(error: Option<&NSError>) -> String {
     let Some(error) = error else { return "the system gave no reason".into() };
     let cause = |error: &Retained<NSError>| {
@@ -75,14 +78,6 @@ pub(crate) fn describe(error: Option<&NSError>) -> String {
     };
     let chain = std::iter::successors(Some(objc2::Message::retain(error)), cause).take(MAX_DEPTH);
     without_paths(&Vec::from_iter(chain.map(text)).join(": "))
-}
-
-/// Errors end up in reports that users publish, and a path would name the user.
-pub(crate) fn without_paths(text: &str) -> String {
-    let is_path = |word: &str| {
-        ["/Users/", "/Volumes/", "/home/", "/var/", "/tmp/"].iter().any(|folder| word.contains(folder))
-    };
-    Vec::from_iter(text.split(' ').map(|word| if is_path(word) { "<path>" } else { word })).join(" ")
 }
 
 /// Copies nested dictionaries, arrays, strings and whole numbers. Anything else becomes null.
@@ -111,13 +106,4 @@ fn to_json_within(object: &AnyObject, depth: usize) -> Value {
 
 pub(crate) fn items(array: &NSArray) -> impl Iterator<Item = Retained<AnyObject>> {
     (0..array.count()).map(|index| array.objectAtIndex(index))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn paths_are_left_out() {
-        let text = "no file at file:///Users/kim/Library/x/ for @model_path/weights/weight.bin";
-        assert_eq!(super::without_paths(text), "no file at <path> for @model_path/weights/weight.bin");
-    }
 }

@@ -2,6 +2,10 @@
 
 #[cfg(not(target_vendor = "apple"))]
 mod standin;
+#[path = "../../../ane/tests/it/suite.rs"]
+mod suite;
+#[cfg(target_vendor = "apple")]
+mod hardware;
 
 use std::path::Path;
 

@@ -4,6 +4,7 @@ mod cache;
 mod first_contact;
 mod sharing;
 mod submission;
+mod training;
 
 use std::time::Duration;
 
@@ -27,6 +28,15 @@ fn options(mac: &Mac, route: Option<Route>) -> Options {
 
 fn open(mac: &Mac, route: Option<Route>) -> Device {
     anetrain_apple::open(options(mac, route)).unwrap()
+}
+
+#[test]
+fn the_device_suite_passes_on_each_route() {
+    for (route, _) in ROUTES {
+        let mac = Mac::boot(anetrain_standin::Config::default());
+        crate::suite::run(&open(&mac, Some(route)));
+        mac.assert_clean();
+    }
 }
 
 /// `output = x · w` for square matrices. The output's name is what a trouble can strike at.
