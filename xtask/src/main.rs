@@ -2,12 +2,16 @@
 
 #![forbid(unsafe_code)]
 
+mod ci;
 mod compare;
 mod coreml;
+mod cross;
 mod data;
 mod display;
 mod fuzz_mil;
+mod lint;
 mod mpi;
+mod package;
 pub mod tools;
 
 use anyhow::Result;
@@ -16,6 +20,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about = "Checks and chores that need more than `cargo test`")]
 enum Task {
+    /// Run every check that CI runs after `cargo test --workspace`
+    Ci(ci::Args),
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy
+    Lint,
+    /// Run the library's examples
+    Examples,
+    /// Check the code that only a Mac runs
+    Cross(cross::Args),
+    /// Install the binary outside the checkout, from packages and from git, and train with it
+    Package(package::Args),
     /// Have coremltools judge the emitted programs, the weight files and the simulator's ops
     Coreml(coreml::Args),
     /// Feed mutated MIL text and weight files to the parser, the checker and the simulator
@@ -32,6 +46,11 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Ci(args) => ci::run(&args),
+        Task::Examples => ci::examples(),
+        Task::Lint => lint::run(),
+        Task::Cross(args) => cross::run(&args),
+        Task::Package(args) => package::run(&args),
         Task::Coreml(args) => coreml::run(&args),
         Task::FuzzMil(args) => fuzz_mil::run(&args),
         Task::Data(args) => data::run(&args),

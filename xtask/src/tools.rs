@@ -111,6 +111,11 @@ pub fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// The cross toolchain's build folder.
+pub fn cross_dir() -> PathBuf {
+    target_dir().join("cross")
+}
+
 /// An empty folder for one check's files. It is kept afterwards, for a look at what failed.
 pub fn scratch(name: &str) -> Result<PathBuf> {
     let folder = target_dir().join("xtask").join(name);
@@ -167,7 +172,7 @@ pub fn cross_cargo() -> Result<Command> {
     command
         .current_dir(root())
         .env("PATH", path_with(&bin)?)
-        .env("CARGO_TARGET_DIR", target_dir().join("cross"))
+        .env("CARGO_TARGET_DIR", cross_dir())
         .env_remove("CARGO")
         .env_remove("LD_LIBRARY_PATH");
     Ok(command)

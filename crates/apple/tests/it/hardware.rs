@@ -19,7 +19,9 @@ fn the_device_suite_passes_on_each_route_that_this_mac_has() {
                 the_gpu_writes_a_surface_in_place(&device);
                 format!("the device suite passed on {}", device.info())
             }
-            Err(Error::Unavailable(why)) => format!("no Neural Engine found, so the device suite did not run: {why}"),
+            Err(Error::Unavailable(why)) => {
+                format!("no Neural Engine found, so the device suite did not run: {why}")
+            }
             Err(error) => panic!("{error}"),
         };
         // Unlike `eprintln!`, this gets past the test harness.

@@ -1,11 +1,11 @@
 //! The driver on stand-in classes, and on a Mac on the hardware.
 
+#[cfg(target_vendor = "apple")]
+mod hardware;
 #[cfg(not(target_vendor = "apple"))]
 mod standin;
 #[path = "../../../ane/tests/it/suite.rs"]
 mod suite;
-#[cfg(target_vendor = "apple")]
-mod hardware;
 
 use std::path::Path;
 

@@ -24,7 +24,8 @@ impl Run {
         let params = model.load(Tuning::Full, 0).unwrap();
         let zeros = |elements| vec![0.0; elements];
         let trainable = params.schema().trainable();
-        let moments = trainable.map(|(id, info)| (id, zeros(info.elements()), zeros(info.elements()))).collect();
+        let moments =
+            trainable.map(|(id, info)| (id, zeros(info.elements()), zeros(info.elements()))).collect();
         let mut engine = Engine::new(params, device, anetrain_engine::Options::default());
         let mut load = |length| {
             let graph = model.loss_graph(engine.params().schema(), 1, length, Some(Activations::Keep));
@@ -38,7 +39,8 @@ impl Run {
     fn update(&mut self, micro_batches: usize) {
         let step = self.losses.len();
         let (graph, length) = self.graphs[step % self.graphs.len()];
-        let tokens = Vec::from_iter((0..length + micro_batches).map(|index| ((index + step) * 7 % 23) as i32));
+        let tokens =
+            Vec::from_iter((0..length + micro_batches).map(|index| ((index + step) * 7 % 23) as i32));
         let positions = Vec::from_iter(0..length as i32);
         let feeds = Vec::from_iter(tokens.windows(length + 1).map(|window| {
             let (ids, targets) = (Input::Index(&window[..length]), Input::Index(&window[1..]));
@@ -48,7 +50,15 @@ impl Run {
         let outputs = self.engine.gradients(&batches, |_, _| {}).unwrap();
         let loss: f32 = outputs.iter().map(|output| output.get("loss")[0]).sum();
         self.losses.push(loss / (length * micro_batches) as f32);
-        let adamw = AdamW { lr: 3e-3, beta1: 0.9, beta2: 0.95, eps: 1e-8, weight_decay: 0.0, step: step as u64 + 1, grad_scale: 1.0 };
+        let adamw = AdamW {
+            lr: 3e-3,
+            beta1: 0.9,
+            beta2: 0.95,
+            eps: 1e-8,
+            weight_decay: 0.0,
+            step: step as u64 + 1,
+            grad_scale: 1.0,
+        };
         for (id, m, v) in &mut self.moments {
             self.engine.update(*id, &adamw, m, v).unwrap();
         }
@@ -122,7 +132,10 @@ fn a_crashing_or_hanging_compiler_ends_in_a_report_and_a_step_down() {
         let mut options = options(&mac, None);
         options.compile_limit = SHORT_LIMIT;
         let mut run = Run::briefly(Some(anetrain_apple::open(options).unwrap()));
-        assert_says(run.notices(), &[report, "steps down to the matmul rung", "Apple M1", "still on the ANE"]);
+        assert_says(
+            run.notices(),
+            &[report, "steps down to the matmul rung", "Apple M1", "still on the ANE"],
+        );
         assert!(run.engine.counters().dispatches > 0);
         assert_close_to_the_cpu(&run);
         drop(run);
