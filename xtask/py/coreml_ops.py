@@ -1,7 +1,7 @@
 """Compares the simulator's ops with coremltools' value inference, and with PyTorch where that has none.
 
-Usage: coreml_ops.py ANETRAIN FOLDER OP... Each case is built in coremltools, printed as MIL with the types and
-defaults that it infers, and run by `anetrain mil run`. Every OP must have a case.
+Usage: coreml_ops.py ANETRAIN FOLDER OP... Each case is built in coremltools, printed as MIL with the types
+and defaults that it infers, and run by `anetrain mil run`. Every OP must have a case.
 """
 
 import logging
@@ -27,8 +27,11 @@ RELATIVE = 2.0**-9
 SUMS = ("matmul", "linear", "conv", "reduce_sum", "reduce_mean", "scaled_dot_product_attention")
 # The errors reported for the engine's tables, which the simulator reproduces.
 TABLE_ERROR = {"sigmoid": 0.0034, "tanh": 0.0017, "gelu": 0.0059, "silu": 0.0013}
-# coremltools rounds each of several steps to fp16 in these.
-STEPWISE = {"softmax": 4.0, "softplus": 2.0}
+# Those reported near the seams of range reduction. Away from them, at most values, there is no such room.
+SEAM_ERROR = {"sin": 0.12, "cos": 0.12, "atan": 0.04}
+# coremltools' own error where it rounds an inner step to fp16: `1 + exp(x)`, and `x - max(x)` of up to 6.
+JUDGE_ERROR = {"softplus": 2.0**-10}
+JUDGE_RELATIVE = {"softmax": 2.0**-9}
 
 rng = np.random.default_rng(0)
 h = np.float16
@@ -48,7 +51,9 @@ def elementwise() -> Iterator[Case]:
     yield from ((op, {"x": x}) for op in [*plain.split(), "square", "tanh"])
     yield "sqrt", {"x": positive}
     yield from ((op, {"x": positive + h(1), "epsilon": h(0.25)}) for op in ["rsqrt", "log", "inverse"])
-    yield from (("gelu", {"x": x, "mode": mode}) for mode in ["EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"])
+    yield from (
+        ("gelu", {"x": x, "mode": mode}) for mode in ["EXACT", "TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"]
+    )
     yield "leaky_relu", {"x": x, "alpha": h(0.1)}
     yield "clip", {"x": x, "alpha": h(-1), "beta": h(0.5)}
     for op in ["add", "sub", "mul", "real_div", "maximum", "minimum"]:
@@ -78,7 +83,10 @@ def movement() -> Iterator[Case]:
     yield "slice_by_size", {"x": x, "begin": [1, 0, 2, 3], "size": [1, -1, 3, 4]}
     yield "slice_by_index", {"x": x, "begin": [0, 1, -4, 1], "end": [2, 3, -1, 99], "stride": [1, 1, 1, 3]}
     masks = {"begin_mask": [True, False, False, False], "end_mask": [False, False, True, False]}
-    yield "slice_by_index", {"x": x, "begin": [1, 1, 4, 7], "end": [2, 2, 0, 2], "stride": [1, 1, -2, -1], **masks}
+    yield (
+        "slice_by_index",
+        {"x": x, "begin": [1, 1, 4, 7], "end": [2, 2, 0, 2], "stride": [1, 1, -2, -1], **masks},
+    )
     squeeze = [False, True, False, False]
     yield "slice_by_index", {"x": x, "begin": [0, 2, 0, 0], "end": [2, 3, 6, 8], "squeeze_mask": squeeze}
     yield "split", {"x": x, "axis": -1, "num_splits": 2}
@@ -100,10 +108,13 @@ def sums() -> Iterator[Case]:
             left, right = left.swapaxes(2, 3) if flip_x else left, right.swapaxes(2, 3) if flip_y else right
             yield "matmul", {"x": left, "y": right, "transpose_x": flip_x, "transpose_y": flip_y}
     yield "matmul", {"x": floats(1, 1, 64, 512), "y": floats(512, 96)}
-    yield "matmul", {"x": floats(45), "y": floats(2, 45, 6)}
-    yield "matmul", {"x": floats(2, 6, 45), "y": floats(45)}
+    # coremltools infers no type for a vector `y`, and a wrong one for a vector times a batch.
+    yield "matmul", {"x": floats(45), "y": floats(45, 6)}
     yield "linear", {"x": floats(2, 5, 33), "weight": floats(9, 33), "bias": floats(9)}
-    yield "scaled_dot_product_attention", {key: floats(1, 2, 6, 16, low=-1, high=1) for key in ["query", "key", "value"]}
+    yield (
+        "scaled_dot_product_attention",
+        {key: floats(1, 2, 6, 16, low=-1, high=1) for key in ["query", "key", "value"]},
+    )
 
 
 def convolutions() -> Iterator[Case]:
@@ -123,7 +134,7 @@ def convolutions() -> Iterator[Case]:
 def quantized() -> Iterator[Case]:
     # Off the ties, on which the reports about the engine differ from NumPy. Some values saturate.
     x = ((whole(2, 3, 8, low=-200, high=200, dtype="float32") + 0.25) / 16).astype(h)
-    scales, zeros = h([1 / 16, 1 / 8, 1 / 4]), np.int8([0, -5, 9])
+    scales, zeros = np.array([1 / 16, 1 / 8, 1 / 4], h), np.array([0, -5, 9], "int8")
     yield "quantize", {"input": x, "scale": h(1 / 16), "output_dtype": "int8"}
     yield "quantize", {"input": x, "scale": h(1 / 16), "zero_point": np.uint8(100), "output_dtype": "uint8"}
     yield "quantize", {"input": x, "scale": scales, "zero_point": zeros, "axis": 1, "output_dtype": "int8"}
@@ -134,7 +145,7 @@ def quantized() -> Iterator[Case]:
 
 
 def torch_conv(arguments: dict[str, Any], shape: tuple[int, ...]) -> Any:
-    """`same` pads as much as coremltools' result `shape` needs; the odd zero goes last, or first for `same_lower`."""
+    """`same` pads what coremltools' `shape` needs. The odd zero goes last, or first for `same_lower`."""
     x, weight = (torch.from_numpy(arguments[key].astype("float64")) for key in ["x", "weight"])
     bias = torch.from_numpy(arguments["bias"].astype("float64")) if "bias" in arguments else None
     axes, kind = x.dim() - 2, arguments.get("pad_type", "valid")
@@ -145,8 +156,10 @@ def torch_conv(arguments: dict[str, Any], shape: tuple[int, ...]) -> Any:
         total = max((shape[axis + 2] - 1) * strides[axis] + reach - x.shape[axis + 2], 0)
         before = (total + (kind == "same_lower")) // 2
         pad += arguments["pad"][2 * axis : 2 * axis + 2] if kind == "custom" else [before, total - before]
-    convolve = torch.conv1d if axes == 1 else torch.conv2d
-    return convolve(torch.nn.functional.pad(x, pad), weight, bias, strides, 0, dilations, arguments.get("groups", 1))
+    convolve: Any = torch.conv1d if axes == 1 else torch.conv2d
+    return convolve(
+        torch.nn.functional.pad(x, pad), weight, bias, strides, 0, dilations, arguments.get("groups", 1)
+    )
 
 
 def expected(op: str, arguments: dict[str, Any], results: list[Any]) -> list[Any]:
@@ -154,6 +167,10 @@ def expected(op: str, arguments: dict[str, Any], results: list[Any]) -> list[Any
         return [torch_conv(arguments, results[0].shape).numpy()]
     if op == "silu":
         return [torch.nn.functional.silu(torch.from_numpy(arguments["x"].astype("float64"))).numpy()]
+    if arguments.get("interleave"):
+        # Its value inference ignores the flag. This is what its documentation of the op says.
+        axis = arguments["axis"] % results[0].rank
+        return [np.stack(arguments["values"], axis + 1).reshape(results[0].shape)]
     if op.endswith("dequantize"):
         return [results[0].op.materialized_val_inference()]
     return [result.val for result in results]
@@ -180,7 +197,9 @@ def write_case(op: str, results: list[Any], folder: Path) -> None:
             return literal(var)
         ports.append(f"{declared(var)} i{len(ports)}")
         # NumPy's other layouts take a turn too.
-        value = np.asfortranarray(var.val) if len(ports) % 2 else var.val.astype(var.val.dtype.newbyteorder(">"))
+        value = (
+            np.asfortranarray(var.val) if len(ports) % 2 else var.val.astype(var.val.dtype.newbyteorder(">"))
+        )
         np.save(folder / f"i{len(ports) - 1}.npy", value)
         return f"i{len(ports) - 1}"
 
@@ -193,7 +212,9 @@ def write_case(op: str, results: list[Any], folder: Path) -> None:
         np.save(folder / "i0.npy", np.ones(1, h))
         ports.append("tensor<fp16, [1]> i0")
         body = f"{declared(results[0])} t = {op}()[{call}];\n{left} = mul(x = t, y = i0);"
-    text = f"program(1.3) {{\nfunc main<ios18>({', '.join(ports)}) {{\n{body}\n}} -> ({', '.join(names)});\n}}\n"
+    text = (
+        f"program(1.3) {{\nfunc main<ios18>({', '.join(ports)}) {{\n{body}\n}} -> ({', '.join(names)});\n}}\n"
+    )
     (folder / "model.mil").write_text(text)
 
 
@@ -201,11 +222,13 @@ def share_of_limit(op: str, found: Any, wanted: Any) -> float:
     """The largest error as a share of what is allowed."""
     found, wanted = np.asarray(found, "float64"), np.asarray(wanted, "float64")
     size = np.abs(wanted).max() if op in SUMS else np.abs(wanted)
-    limit = RELATIVE * STEPWISE.get(op, 1.0) * size + TABLE_ERROR.get(op, 0.0) + 2.0**-24
-    return float((np.abs(found - wanted) / limit).max())
+    absolute = TABLE_ERROR.get(op, 0.0) + JUDGE_ERROR.get(op, 0.0) + 2.0**-24
+    limit = (RELATIVE + JUDGE_RELATIVE.get(op, 0.0)) * size + absolute
+    error = np.nan_to_num(np.abs(found - wanted), nan=np.inf)
+    return float(max((error / (limit + SEAM_ERROR.get(op, 0.0))).max(), np.quantile(error / limit, 0.8)))
 
 
-def run_case(binary: str, folder: Path, case: Case, is_exact: bool) -> float:
+def run_case(binary: str, folder: Path, case: Case) -> float:
     op, arguments = case
     with Function({"unused": Builder.placeholder((1,))}, opset_version=target.iOS18):
         made = getattr(Builder, op)(**arguments)
@@ -221,25 +244,28 @@ def run_case(binary: str, folder: Path, case: Case, is_exact: bool) -> float:
         found = np.load(folder / f"o{at}.npy")
         if found.shape != wanted.shape or found.dtype != types.nptype_from_builtin(results[at].dtype):
             sys.exit(f"{folder}: o{at} is {found.dtype} {found.shape}, not {declared(results[at])}")
-        share = share_of_limit(op, found, wanted)
-        if not share <= (0 if is_exact else 1):
-            sys.exit(f"{folder}: o{at} is off by {share:.2f} of the limit")
-        worst = max(worst, share)
+        worst = max(worst, share_of_limit(op, found, wanted))
     return worst
 
 
 def main(binary: str, folder: Path, required: list[str]) -> None:
-    seen = set()
+    seen, faults = set(), []
     for group in [elementwise, movement, sums, convolutions, quantized]:
         shares = []
         for index, case in enumerate(group()):
             place = folder / f"{group.__name__}-{index}-{case[0]}"
-            shares.append((run_case(binary, place, case, group is movement), case[0]))
+            share = run_case(binary, place, case)
+            if not share <= (0 if group is movement else 1):
+                faults.append(f"{place}: the error is {share:.2f} of the limit")
+            shares.append((share, case[0]))
             seen.add(case[0])
         share, op = max(shares)
-        print(f"{group.__name__}: {len(shares)} cases agree;", f"`{op}` uses {share:.0%} of its limit" if share else "exactly")
+        worst = f"`{op}` uses {share:.0%} of its limit" if share else "all exact"
+        print(f"{group.__name__}: {len(shares)} cases; {worst}")
     if missing := sorted(set(required) - seen):
-        sys.exit(f"no case has {', '.join(missing)}")
+        faults.append(f"no case has {', '.join(missing)}")
+    if faults:
+        sys.exit("\n".join(faults))
     print(f"the simulator agrees on {len(seen)} ops")
 
 

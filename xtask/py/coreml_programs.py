@@ -26,7 +26,14 @@ STATEMENT = re.compile(rf"({TYPE}) (\w+) = (\w+)\((.*?)\)\[(.*)\];")
 FOOTER = re.compile(r"\} -> \((.*)\);")
 LITERAL = re.compile(rf"({TYPE})\((.*)\)")
 BLOB = re.compile(r'BLOBFILE\(path = string\("@model_path/(.*)"\), offset = uint64\((\d+)\)\)')
-NUMPY = {"fp16": "float16", "fp32": "float32", "int8": "int8", "uint8": "uint8", "int32": "int32", "bool": "bool"}
+NUMPY = {
+    "fp16": "float16",
+    "fp32": "float32",
+    "int8": "int8",
+    "uint8": "uint8",
+    "int32": "int32",
+    "bool": "bool",
+}
 READERS = {"fp16": "fp16", "fp32": "float", "int8": "int8", "uint8": "uint8", "int32": "int32"}
 
 
@@ -90,7 +97,9 @@ class Rebuild:
         arguments = {key: self.literal(value) for key, value in pairs(bracketed).items()}
         for key, value in pairs(written).items():
             is_list = value.startswith("(")
-            arguments[key] = [self.values[each] for each in items(value[1:-1])] if is_list else self.values[value]
+            arguments[key] = (
+                [self.values[each] for each in items(value[1:-1])] if is_list else self.values[value]
+            )
         result = getattr(Builder, op)(**arguments)
         dtype = "string" if result.dtype is types.str else types.builtin_to_string(result.dtype)
         if (dtype, tuple(result.shape)) != read_type(declared):
@@ -117,7 +126,11 @@ class Rebuild:
 def judge_bites(sample: Path) -> None:
     """Each kind of fault, put into a good program, must be noticed."""
     text = sample.read_text()
-    for old, new in [("transpose_x =", "trans_x ="), ("4, 64]> t", "4, 32]> t"), ("tensor<int8", "tensor<uint8")]:
+    for old, new in [
+        ("transpose_x =", "trans_x ="),
+        ("4, 64]> t", "4, 32]> t"),
+        ("tensor<int8", "tensor<uint8"),
+    ]:
         try:
             Rebuild(text.replace(old, new), sample.parent)
         except Disagreement:
@@ -146,7 +159,7 @@ def main(folder: Path) -> None:
         tensors += len(rebuilt.blobs)
     if not tensors:
         sys.exit(f"{folder} has no program with a weight file")
-    print(f"coremltools agrees on {ops.total()} statements of {len(ops)} kinds in {len(texts)} distinct programs,")
+    print(f"coremltools agrees on {ops.total()} statements of {len(ops)} kinds in {len(texts)} programs,")
     print(f"and reads {tensors} tensors from their weight files")
 
 

@@ -2,16 +2,32 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{fs, iter};
+use std::{fs, io, iter};
 
 use anetrain_mil::{Binary, Builder, Conv, DType, GeluMode, Op, Reduce, Slice, Unary, Var, WeightWriter};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, json};
 
 use crate::tools;
 
-/// The flags of each plan whose programs are rebuilt.
-const PLANS: &[&str] = &["--model tiny", "--model tiny --rung matmul"];
+/// Commands that write every program of a training step, given `--emit`.
+const PLANS: &[&str] = &[
+    "plan --model tiny",
+    "plan --model tiny --rung matmul",
+    "plan --model tiny --recompute --norms ane --weight-grads host",
+    "plan --model fixtures/reference/llama-gqa-odd-sizes/model --seq-len 24",
+    "plan --model fixtures/reference/llama3-rope/model --seq-len 24",
+    "plan --model fixtures/reference/qwen2-bias/model --seq-len 24",
+    "plan --model fixtures/reference/qwen3-lora/model --seq-len 24 --lora",
+    "plan --model stories110m --batch-size 4 --seq-len 256 --chip m4",
+    "plan --model qwen3-0.6b --batch-size 1 --seq-len 2048",
+];
+/// Commands whose programs no plan has. They run on the simulator, which writes what it loads to `ANETRAIN_EMIT`.
+const RUNS: &[&str] = &[
+    "generate --model tiny --prompt abc --max-tokens 2 --temperature 0",
+    "generate --model tiny --prompt abc --max-tokens 2 --temperature 0 --int8",
+    "bench int8 --quick",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,10 +48,10 @@ pub fn run(args: &Args) -> Result<()> {
     let (binary, folder) = (tools::anetrain()?, tools::scratch("coreml")?);
     if args.only != Some(Half::Ops) {
         let programs = folder.join("programs");
-        for (index, flags) in PLANS.iter().enumerate() {
-            emit(&binary, flags, &programs.join(format!("plan-{index}")))?;
-        }
         write_sampler(&programs.join("sampler"))?;
+        for (index, words) in PLANS.iter().chain(RUNS).enumerate() {
+            emit(&binary, words, &programs.join(index.to_string()))?;
+        }
         tools::run(tools::python_script("coreml_programs.py")?.arg(programs))?;
     }
     if args.only != Some(Half::Programs) {
@@ -47,15 +63,24 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn emit(binary: &Path, flags: &str, folder: &Path) -> Result<()> {
-    let mut plan = Command::new(binary);
-    tools::output(
-        plan.current_dir(tools::root()).arg("plan").args(flags.split(' ')).arg("--emit").arg(folder),
-    )?;
-    let is_program = |entry: &fs::DirEntry| entry.path().extension().is_some_and(|it| it == "mil");
-    let count = fs::read_dir(folder)?.flatten().filter(is_program).count();
-    ensure!(count > 0, "`plan {flags}` wrote no program");
-    println!("{count:3} programs from plan {flags}");
+fn emit(binary: &Path, words: &str, folder: &Path) -> Result<()> {
+    let mut command = Command::new(binary);
+    command.current_dir(tools::root()).args(words.split(' '));
+    if PLANS.contains(&words) {
+        command.arg("--emit").arg(folder);
+    } else {
+        command.args(["--device", "sim", "--chip", "m4"]).env("ANETRAIN_EMIT", folder);
+    }
+    let ran = command.output()?;
+    ensure!(ran.status.success(), "`{words}` failed: {}", String::from_utf8_lossy(&ran.stderr));
+    let path = |entry: fs::DirEntry| {
+        if entry.path().is_dir() { entry.path().join("model.mil") } else { entry.path() }
+    };
+    let entries = fs::read_dir(folder).with_context(|| format!("`{words}` wrote no programs"))?;
+    let texts = entries.map(|entry| fs::read_to_string(path(entry?))).collect::<io::Result<Vec<_>>>()?;
+    let op = if words.contains("int8") { "= quantize(" } else { "= matmul(" };
+    ensure!(texts.iter().any(|text| text.contains(op)), "no program of `{words}` has `{op}`");
+    println!("{:3} programs from `{words}`", texts.len());
     Ok(())
 }
 
