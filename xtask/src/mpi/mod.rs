@@ -17,6 +17,9 @@ use crate::tools;
 /// Arguments of `cargo xtask mpi`.
 #[derive(clap::Args)]
 pub struct Args {
+    /// The devices on which to compare
+    #[arg(long, value_delimiter = ',', default_value = "cpu,sim")]
+    device: Vec<String>,
     /// Instead, time two ranks against one on stories15m; needs two idle cores
     #[arg(long)]
     scaling: bool,
@@ -35,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
         return speed::traffic(&dir);
     }
     let (full, lora, rows) = (Case::full(&dir)?, Case::lora(&dir)?, Case::rows(&dir)?);
-    for device in ["cpu", "sim"] {
+    for device in &args.device {
         for case in [&full, &lora, &rows] {
             let alone = case.alone(device, "")?;
             for ranks in [2, 3] {
@@ -44,7 +47,9 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    one_faulty_device(&full)?;
+    if args.device.iter().any(|device| device == "sim") {
+        one_faulty_device(&full)?;
+    }
     stops(&full)?;
     refusals(&full)
 }
@@ -146,7 +151,7 @@ impl Case {
 fn one_faulty_device(case: &Case) -> Result<()> {
     let faulty = case.flags("sim", "--sim-fault corrupt:softmax --sim-fault fail:60");
     let job = case.start("faulty", &[case.flags("sim", ""), faulty])?.succeeds()?;
-    ensure!(job.log().contains("steps down"), "rank 1's step down is not reported:\n{}", job.log());
+    ensure!(job.log().contains("warning: rank 1: "), "rank 1's step down is not reported:\n{}", job.log());
     case.agrees("rank 1's device faulty", "sim", &job, &case.dir.join("sim-1/rank0/run"))
 }
 

@@ -13,6 +13,9 @@ const EXAMPLES: &str = "\
 Examples:
   anetrain bench train --model stories110m
   anetrain bench peak
+  anetrain bench sram
+  anetrain bench dispatch
+  anetrain bench zero-copy
   anetrain bench matmul --json
   anetrain bench int8 --device sim --chip m4 --quick";
 

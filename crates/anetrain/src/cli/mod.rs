@@ -89,7 +89,20 @@ pub fn main() -> ExitCode {
 
 /// Every command and flag.
 fn definition() -> clap::Command {
-    config::declare(Cli::command())
+    config::declare(Cli::command()).mut_subcommands(share_examples)
+}
+
+/// Gives each subcommand that has no examples of its own those of its parent's that name it.
+fn share_examples(parent: clap::Command) -> clap::Command {
+    let examples = parent.get_after_help().map(ToString::to_string).unwrap_or_default();
+    parent.mut_subcommands(|command| {
+        let names_it = |line: &&str| line.split_whitespace().nth(2) == Some(command.get_name());
+        let own: Vec<_> = examples.lines().filter(names_it).collect();
+        if own.is_empty() || command.get_after_help().is_some() {
+            return command;
+        }
+        command.after_help(format!("Examples:\n{}", own.join("\n")))
+    })
 }
 
 fn parse() -> anyhow::Result<Command> {
@@ -102,5 +115,21 @@ mod tests {
     #[test]
     fn the_definitions_are_consistent() {
         super::definition().debug_assert();
+    }
+
+    #[test]
+    fn every_command_has_examples_and_every_flag_has_help() {
+        let (mut commands, mut lacking) = (vec![super::definition()], Vec::new());
+        while let Some(command) = commands.pop() {
+            let examples =
+                command.get_after_help().is_some_and(|text| text.to_string().contains("  anetrain "));
+            if command.get_about().is_none() || !(examples || command.has_subcommands()) {
+                lacking.push(command.get_name().to_owned());
+            }
+            let bare = command.get_arguments().filter(|flag| flag.get_help().is_none());
+            lacking.extend(bare.map(|flag| format!("{} {}", command.get_name(), flag.get_id())));
+            commands.extend(command.get_subcommands().cloned());
+        }
+        assert_eq!(lacking, [""; 0]);
     }
 }

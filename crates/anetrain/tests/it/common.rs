@@ -10,6 +10,11 @@ pub fn repo(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
+/// A command line's arguments, where none holds a space.
+pub fn words(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
+}
+
 /// The binary, to start in `dir` with no input, no network and its caches under `dir`.
 pub fn command(dir: impl AsRef<Path>, args: &[&str]) -> Command {
     let dir = dir.as_ref();

@@ -7,16 +7,14 @@ use std::sync::LazyLock;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::common::{Finished, anetrain, command, repo};
+use crate::common::{Finished, anetrain, command, repo, words};
 
 /// A folder whose `run` knows that the answer to `?` depends on the turn before it.
 static TAUGHT: LazyLock<std::path::PathBuf> = LazyLock::new(|| {
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("taught");
     fs::create_dir_all(&dir).unwrap();
     let turn = |role, content| json!({"role": role, "content": content});
-    let chat = |[a, b, c, d]: [&str; 4]| {
-        json!({"messages": [turn("user", a.to_owned()), turn("assistant", b.into()), turn("user", c.into()), turn("assistant", d.into())]})
-    };
+    let chat = |[a, b, c, d]: [&str; 4]| json!({"messages": [turn("user", a.to_owned()), turn("assistant", b.into()), turn("user", c.into()), turn("assistant", d.into())]});
     let rows = [["a", "Yes é", "?", "one"], ["b", "No", "?", "two"], ["?", "Eh", "a", "Yes é"]].map(chat);
     fs::write(dir.join("rows.jsonl"), rows.map(|row| format!("{row}\n")).concat()).unwrap();
     let train = "train --model tiny --data rows.jsonl --out run --overwrite --device cpu --steps 120 --batch-size 3 \
@@ -24,10 +22,6 @@ static TAUGHT: LazyLock<std::path::PathBuf> = LazyLock::new(|| {
     anetrain(&dir, &words(train)).ok();
     dir
 });
-
-fn words(line: &str) -> Vec<&str> {
-    line.split_whitespace().collect()
-}
 
 fn generate(flags: &str) -> Finished {
     anetrain(&*TAUGHT, &words(&format!("generate --model run {flags}")))

@@ -4,5 +4,6 @@ mod cache;
 mod cli;
 mod common;
 mod data;
+mod generate;
 mod mil;
 mod report;

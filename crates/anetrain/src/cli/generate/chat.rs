@@ -9,7 +9,7 @@ use inquire::{InquireError, Text};
 
 use super::session::{self, Session};
 use super::{MOST_INPUT_BYTES, as_text, check_size};
-use crate::cli::{exit, output};
+use crate::cli::{exit, output, source};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,6 +25,8 @@ A line that ends in \\ goes on in the next.";
 #[derive(clap::Args)]
 #[command(after_help = format!("{HELP}\n\n{EXAMPLES}"))]
 pub struct Args {
+    #[command(flatten)]
+    source: source::Args,
     /// The most tokens in an answer
     #[arg(long, value_name = "N", default_value_t = 1024)]
     max_tokens: usize,
@@ -34,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let mut sampling = args.session.sampling(args.max_tokens)?;
-    let (mut session, _) = Session::open(&args.session, |tokenizer| {
+    let (mut session, _) = Session::open(&args.source, &args.session, |tokenizer| {
         args.session.warn_of_template(tokenizer);
         Ok(Vec::new())
     })?;

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use self::session::Session;
 use super::format::{bytes, count, number};
-use super::{exit, output};
+use super::{exit, output, source};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -26,6 +26,8 @@ const MOST_INPUT_BYTES: u64 = 16_000_000;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    #[command(flatten)]
+    source: source::Args,
     /// The text to continue; `-` reads standard input [default: begin a new text]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "chat")]
     prompt: Option<String>,
@@ -62,7 +64,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Some("-") => read_input()?,
         text => text.unwrap_or_default().to_owned(),
     };
-    let (mut session, prompt) = Session::open(&args.session, |tokenizer| {
+    let (mut session, prompt) = Session::open(&args.source, &args.session, |tokenizer| {
         if args.chat.is_none() {
             return Ok(prompt_ids(tokenizer, &text)?);
         }

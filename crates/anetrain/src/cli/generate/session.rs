@@ -49,8 +49,6 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", help_heading = "Sampling", allow_hyphen_values = true)]
     stop: Vec<String>,
     #[command(flatten)]
-    source: source::Args,
-    #[command(flatten)]
     int8: int8::Args,
     #[command(flatten)]
     device: device::Args,
@@ -105,12 +103,13 @@ pub struct Session {
 impl Session {
     /// Also gives what `prompt` makes with the tokenizer, which it does before the weights are read.
     pub fn open(
+        source: &source::Args,
         args: &Args,
         prompt: impl FnOnce(&Tokenizer) -> anyhow::Result<Vec<u32>>,
     ) -> anyhow::Result<(Self, Vec<u32>)> {
         let (device, options) = args.device.open()?;
         let mut view = View::tasks();
-        let mut opened = args.source.open(&mut view)?;
+        let mut opened = source.open(&mut view)?;
         let tokenizer = opened.require_tokenizer()?.clone();
         let prompt = prompt(&tokenizer)?;
         if opened.model.is_preset() {

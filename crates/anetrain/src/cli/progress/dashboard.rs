@@ -68,7 +68,10 @@ impl Dashboard {
     }
 
     pub fn render(&self, area: Rect, buffer: &mut Buffer) {
-        let sample_height = if self.sample.is_some() { (area.height / 4).max(3) } else { 0 };
+        // Wrapping at words leaves about a tenth of each line empty.
+        let lines = |text: Line<'_>| text.width().div_ceil(usize::from(area.width - 4) * 9 / 10);
+        let needed = self.sample_line(area.width).map_or(0, |text| 2 + lines(text));
+        let sample_height = needed.min(usize::from(area.height / 4).max(3)) as u16;
         let warning_height = u16::from(self.warnings > 0);
         let rows = [Length(1), Fill(1), Length(sample_height), Length(warning_height), Length(1)];
         let [title, middle, sample, warning, bar] = Layout::vertical(rows).areas(area);
@@ -175,13 +178,19 @@ impl Dashboard {
         .render(area, buffer);
     }
 
+    /// Only the end of a long prompt is shown, to leave room for the model's text.
+    fn sample_line(&self, width: u16) -> Option<Line<'static>> {
+        let Sample { prompt, text, .. } = self.sample.as_ref()?;
+        let prompt = one_line(prompt);
+        let prompt = match prompt.char_indices().nth_back(usize::from(width / 2)) {
+            Some((at, _)) if at > 0 => format!("…{}", &prompt[at..]),
+            _ => prompt,
+        };
+        Some(Line::from_iter([prompt.bold(), " ▸ ".dim(), Span::from(one_line(text))]))
+    }
+
     fn render_sample(&self, area: Rect, buffer: &mut Buffer) {
-        let Some(sample) = &self.sample else { return };
-        let text = Line::from_iter([
-            one_line(&sample.prompt).bold(),
-            " ▸ ".dim(),
-            Span::from(one_line(&sample.text)),
-        ]);
+        let Some((sample, text)) = self.sample.as_ref().zip(self.sample_line(area.width)) else { return };
         let block = panel(format!(" Sample at step {} ", count(sample.step)).into());
         Paragraph::new(text).wrap(Wrap { trim: true }).block(block).render(area, buffer);
     }

@@ -56,6 +56,7 @@ enum Style {
 /// The watcher of one run. Dropping it leaves the terminal clear for results and errors.
 pub struct View {
     args: Args,
+    rank: usize,
     live: Option<Live>,
     dashboard: Dashboard,
     tensorboard: Option<TensorBoard>,
@@ -78,6 +79,7 @@ impl View {
         }
         Self {
             args,
+            rank: 0,
             live,
             dashboard: Dashboard::default(),
             tensorboard: None,
@@ -92,9 +94,10 @@ impl View {
         Self::new(&Args { no_tensorboard: true, ..Args::default() })
     }
 
-    /// A view that shows only warnings and writes no file.
-    pub fn silent() -> Self {
-        Self::new(&Args { progress: Style::None, log_every: None, no_tensorboard: true })
+    /// The view of a rank other than 0, which shows only warnings and writes no file.
+    pub fn silent(rank: usize) -> Self {
+        let silent = Args { progress: Style::None, log_every: None, no_tensorboard: true };
+        Self { rank, ..Self::new(&silent) }
     }
 
     /// Shows one event.
@@ -152,7 +155,8 @@ impl View {
         let on_dashboard = self.shows_dashboard();
         let line = match event {
             Event::Warning(warning) => {
-                output::warn(warning);
+                let rank = if self.rank > 0 { format!("rank {}: ", self.rank) } else { String::new() };
+                output::warn(rank + warning);
                 return true;
             }
             Event::Update(update) if self.logs(update.step, steps) => words::update(update, steps),

@@ -12,7 +12,9 @@ const BOTTOM: f64 = 26.0;
 /// The training curve, with the validations on top.
 pub fn losses(training: &Curve, validation: &Curve, steps: u64) -> String {
     let (training, validation) = (training.points(300), validation.points(100));
-    let Some(frame) = Frame::new([960.0, 340.0], steps, &[&training[..], &validation[..]].concat()) else {
+    let Some(frame) =
+        Frame::new([960.0, 340.0], steps, f64::INFINITY, &[&training[..], &validation[..]].concat())
+    else {
         return String::new();
     };
     let mut marks = frame.curve(&training, "training") + &frame.readings(&training);
@@ -26,10 +28,10 @@ pub fn losses(training: &Curve, validation: &Curve, steps: u64) -> String {
     frame.figure("wide", title, &marks)
 }
 
-/// One quantity; nothing if it was never logged.
+/// One quantity, from zero so that noise does not look like a trend; nothing if it was never logged.
 pub fn single(title: &str, curve: &Curve, steps: u64) -> String {
     let points = curve.points(150);
-    let Some(frame) = Frame::new([470.0, 190.0], steps, &points) else { return String::new() };
+    let Some(frame) = Frame::new([470.0, 190.0], steps, 0.0, &points) else { return String::new() };
     frame.figure("", title, &(frame.curve(&points, "training") + &frame.readings(&points)))
 }
 
@@ -46,7 +48,7 @@ impl Scale {
         let size = low.abs().max(high.abs());
         let margin = if size == 0.0 { 1.0 } else { 0.05 * size };
         let (low, high) = if high - low <= 1e-6 * size { (low - margin, high + margin) } else { (low, high) };
-        let rough = (high - low) / 6.0;
+        let rough = (high - low) / 6.000_001;
         let power = 10f64.powf(rough.log10().floor());
         let tick =
             [1.0, 2.0, 5.0].map(|m| m * power).into_iter().find(|&t| t >= rough).unwrap_or(10.0 * power);
@@ -56,7 +58,7 @@ impl Scale {
     /// The scale, widened to begin and end on a tick.
     fn rounded(self) -> Self {
         let Self { low, high, tick } = self;
-        Self { low: (low / tick).floor() * tick, high: (high / tick).ceil() * tick, tick }
+        Self { low: (low / tick + 1e-6).floor() * tick, high: (high / tick - 1e-6).ceil() * tick, tick }
     }
 
     fn ticks(&self) -> impl Iterator<Item = f64> {
@@ -87,8 +89,9 @@ struct Frame {
 }
 
 impl Frame {
-    fn new(size: [f64; 2], steps: u64, points: &[Point]) -> Option<Self> {
-        let low = points.iter().map(|point| point.low).reduce(f64::min)?;
+    /// The values' axis reaches down to `floor`, or to the lowest point.
+    fn new(size: [f64; 2], steps: u64, floor: f64, points: &[Point]) -> Option<Self> {
+        let low = points.iter().map(|point| point.low).fold(floor, f64::min);
         let high = points.iter().map(|point| point.high).reduce(f64::max)?;
         let mut steps =
             Scale::new(0.0, points.iter().map(|point| point.step).fold(steps.max(1) as f64, f64::max));

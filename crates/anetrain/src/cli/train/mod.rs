@@ -158,7 +158,7 @@ impl Args {
         let _awake = anetrain::apple::keep_awake("anetrain is training")
             .inspect_err(|error| output::warn(format!("the system may sleep during the run: {error}")));
         let stop = interrupt::flag()?;
-        let mut view = if is_root { View::new(&self.step.display) } else { View::silent() };
+        let mut view = if is_root { View::new(&self.step.display) } else { View::silent(group.rank()) };
         let outcome =
             Trainer::new(settings).on(backend).stop_on(&stop).among(group).run(|event| view.event(&event))?;
         Ok(is_root.then_some((outcome, name)))
