@@ -13,7 +13,7 @@ pub(crate) type Decoded = (Vec<Op>, Vec<ValueId>);
 type Read<T> = Result<T, String>;
 
 /// Arguments that any op set allows to be computed at run time, which leaves the op unmodelled.
-const MAY_BE_COMPUTED: [&str; 6] = ["shape", "begin", "end", "size", "reps", "split_sizes"];
+const MAY_BE_COMPUTED: [&str; 5] = ["shape", "begin", "end", "size", "reps"];
 
 /// Decodes a statement, or gives `None` if it is not modelled.
 pub(crate) fn decode(scope: &mut Scope<'_>, statement: &Statement) -> Read<Option<Decoded>> {
@@ -205,7 +205,18 @@ impl Args<'_, '_> {
             "`num_splits` differs from the {parts} results"
         );
         let even = asked.map(|_| vec![x[axis] / parts.max(1); parts]);
-        let sizes = needed("split_sizes", self.counts("split_sizes")?.or(even))?;
+        // Apple's compiler moves a long list of sizes into the weight file. The declared results give them too.
+        let sizes =
+            if self.statement.argument("split_sizes").is_some() && self.constant("split_sizes").is_none() {
+                self.known.push("split_sizes");
+                self.statement
+                    .results
+                    .iter()
+                    .map(|result| result.ty.shape.get(axis).copied().unwrap_or(0))
+                    .collect()
+            } else {
+                needed("split_sizes", self.counts("split_sizes")?.or(even))?
+            };
         let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
         require!(total == x[axis], "parts of {sizes:?} do not add up to {}", x[axis]);
         let mut part = Slice::block(&vec![0; x.len()], &x);

@@ -1,6 +1,7 @@
 //! Mutated programs and weight files. `cargo xtask fuzz-mil` runs many more cases through these same tests.
 //!
-//! `FUZZ_CASES` and `FUZZ_SEED` choose the cases. Small valid mutants are saved in `FUZZ_KEEP`, if it is set.
+//! `FUZZ_CASES` and `FUZZ_SEED` choose the cases. If `FUZZ_KEEP` names a folder, small well-typed mutants that
+//! need no weight file are saved there.
 
 use std::{env, fs, panic, path::Path};
 
@@ -10,6 +11,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::{common::FIXTURES, weights::FROM_COREMLTOOLS};
 
+const MOST_KEPT: usize = 2000;
 const NUMBERS: &str =
     "0 1 2 3 4 8 -1 -2 -5 64 65536 2147483647 -2147483648 9223372036854775807 -9223372036854775808 ?";
 const ODDITIES: &[&str] =
@@ -97,6 +99,7 @@ fn exercise(text: &str) -> usize {
 fn mutated_programs() {
     let seeds = FIXTURES.map(pieces);
     let (all, keep, mut reached) = (seeds.concat(), env::var_os("FUZZ_KEEP"), [0u64; 3]);
+    let mut kept = 0;
     for (case, mut rng) in cases() {
         let mut text = seeds.choose(&mut rng).unwrap().clone();
         (0..rng.random_range(1..4)).for_each(|_| mutate(&mut text, &all, &mut rng));
@@ -104,7 +107,8 @@ fn mutated_programs() {
         let depth =
             panic::catch_unwind(|| exercise(&text)).unwrap_or_else(|_| panic!("case {case}:\n{text}"));
         reached[depth] += 1;
-        if let (2, Some(folder), ..=2000) = (depth, &keep, reached[2]) {
+        if let (2, Some(folder), 0..MOST_KEPT, false) = (depth, &keep, kept, text.contains("BLOBFILE")) {
+            kept += 1;
             fs::write(Path::new(folder).join(format!("{case}.mil")), text).unwrap();
         }
     }

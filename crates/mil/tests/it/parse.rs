@@ -62,6 +62,17 @@ fn bounds_and_padding_are_worked_out() {
 }
 
 #[test]
+fn the_sizes_of_a_split_may_lie_in_the_weight_file() {
+    let split = |second| {
+        let sizes = "split_sizes=tensor<int32, [2]>(@w:64@)";
+        parse(&expand(&format!("H[8] x; H[3] a, H[{second}] b = split(axis=int32(0), {sizes}, x=x); a, b")))
+    };
+    let steps = Typed::new(&split(5).functions[0]).unwrap().steps;
+    assert!(matches!(&steps[1].op, Op::Slice(part) if part.begin == [3] && part.size == [5]));
+    assert!(Typed::new(&split(6).functions[0]).unwrap_err().message.contains("do not add up to 8"));
+}
+
+#[test]
 fn printing_keeps_the_compilers_spelling() {
     let lines = |text: &str| text.lines().map(|line| line.trim().to_owned()).collect::<Vec<_>>();
     assert_eq!(lines(&parse(COMPILED_1_0).to_string()), lines(COMPILED_1_0));
