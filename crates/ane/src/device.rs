@@ -1,12 +1,13 @@
 //! The handle to a device, and what it counts.
 
-use std::fmt;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{env, fmt, fs, io};
 
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{Driver, Finding};
-use crate::{Chip, Fault, Profile, Program, Result, Simulator, Surface};
+use crate::{Cache, Chip, Fault, Profile, Program, Result, Simulator, Surface};
 
 /// What a device is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,7 +87,17 @@ impl Device {
     }
 
     /// Compiles and loads MIL text. `weights` is the content of the program's one weight file, if it has one.
+    ///
+    /// If `$ANETRAIN_EMIT` names a folder, the program is first written to a subfolder of it.
     pub fn load(&self, text: &str, weights: Option<&[u8]>) -> Result<Program> {
+        if let Some(folder) = env::var_os("ANETRAIN_EMIT").filter(|folder| !folder.is_empty())
+            && let Err(error) = emit(folder.as_ref(), text, weights)
+        {
+            self.notify(format!(
+                "cannot write a program to {}, as ANETRAIN_EMIT asks: {error}",
+                folder.display()
+            ));
+        }
         self.count(|counters| counters.compiles += 1);
         Ok(Program::new(self.clone(), self.0.driver.load(text, weights)?))
     }
@@ -134,6 +145,17 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Device").field(&self.info()).finish()
     }
+}
+
+/// Writes a program as Apple's compiler takes it, in a folder that is named after its content.
+fn emit(folder: &Path, text: &str, weights: Option<&[u8]>) -> io::Result<()> {
+    let folder = folder.join(&Cache::digest(&[text.as_bytes(), weights.unwrap_or_default()])[..16]);
+    fs::create_dir_all(&folder)?;
+    if let Some(weights) = weights {
+        fs::create_dir_all(folder.join("weights"))?;
+        fs::write(folder.join("weights/weight.bin"), weights)?;
+    }
+    fs::write(folder.join("model.mil"), text)
 }
 
 /// Locks a mutex whose content stays valid even if a holder panicked.

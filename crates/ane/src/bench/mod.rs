@@ -126,11 +126,14 @@ pub fn dispatch(device: &Device, effort: &Effort) -> Vec<Case> {
     ]
 }
 
+/// What a [`Producer`] writes at `index`. It is exact in fp16.
+pub fn pattern(index: usize, seed: u32) -> f32 {
+    (((index + seed as usize) % 251) as f32 - 125.0) / 128.0
+}
+
 /// Other hardware that writes the device's input, such as a GPU.
 pub trait Producer {
-    /// What element `index` is after a write with `seed`. It is exact in fp16.
-    fn value(&self, index: usize, seed: u32) -> f32;
-    /// Writes the first `count` fp16 elements straight into the surface.
+    /// Writes the first `count` fp16 elements of [`pattern`] straight into the surface.
     fn fill(&self, surface: &Surface, count: usize, seed: u32) -> Result<()>;
     /// Writes them into memory of its own, from which the CPU copies them.
     fn fill_by_copy(&self, surface: &Surface, count: usize, seed: u32) -> Result<()>;
@@ -141,19 +144,15 @@ pub trait Producer {
 pub struct Host;
 
 impl Producer for Host {
-    fn value(&self, index: usize, seed: u32) -> f32 {
-        ((index + seed as usize) % 251) as f32 / 128.0 - 1.0
-    }
-
     fn fill(&self, surface: &Surface, count: usize, seed: u32) -> Result<()> {
         let mut bytes = surface.write()?;
         let elements = bytes.halves_mut().iter_mut().take(count).enumerate();
-        elements.for_each(|(index, element)| *element = f16::from_f32(self.value(index, seed)));
+        elements.for_each(|(index, element)| *element = f16::from_f32(pattern(index, seed)));
         Ok(())
     }
 
     fn fill_by_copy(&self, surface: &Surface, count: usize, seed: u32) -> Result<()> {
-        let own = Vec::from_iter((0..count).map(|index| f16::from_f32(self.value(index, seed))));
+        let own = Vec::from_iter((0..count).map(|index| f16::from_f32(pattern(index, seed))));
         surface.write()?.halves_mut().iter_mut().zip(own).for_each(|(element, own)| *element = own);
         Ok(())
     }
@@ -170,7 +169,7 @@ pub fn zero_copy(device: &Device, effort: &Effort, producer: &dyn Producer) -> V
             let fill = if is_copied { Producer::fill_by_copy } else { Producer::fill };
             timed(|| fill(producer, loaded.input(), count, seed.get()).and_then(|()| loaded.evaluate()))
         };
-        let last_input = || Some((0..count).map(|index| producer.value(index, seed.get())).collect());
+        let last_input = || Some((0..count).map(|index| pattern(index, seed.get())).collect());
         measure_on(device, effort, name, &chain, sample, last_input)
     };
     [("written in place", false), ("written elsewhere and copied", true)].map(case).into()

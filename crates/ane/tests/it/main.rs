@@ -4,6 +4,7 @@ mod common;
 mod faults;
 mod measurements;
 mod ops;
+mod reports;
 mod silent;
 mod suite;
 

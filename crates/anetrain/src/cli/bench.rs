@@ -1,7 +1,8 @@
 //! `anetrain bench`: how fast the device is, on small programs and on whole training steps.
 
+use anetrain::apple::Gpu;
 use anetrain_ane::bench::{self, Case, Effort};
-use anetrain_ane::{Device, DeviceInfo};
+use anetrain_ane::{Device, DeviceInfo, Surface};
 use anyhow::{anyhow, ensure};
 use serde::Serialize;
 
@@ -96,8 +97,25 @@ fn int8(device: &Device, effort: &Effort, notes: &mut Vec<String>) -> anyhow::Re
 }
 
 fn zero_copy(device: &Device, effort: &Effort, notes: &mut Vec<String>) -> anyhow::Result<Vec<Case>> {
-    notes.push("The CPU stood in for the GPU, which cannot see the simulator's surfaces.".into());
-    Ok(bench::zero_copy(device, effort, &bench::Host))
+    if device.info().simulated {
+        notes.push("The CPU stood in for the GPU, which cannot see the simulator's surfaces.".into());
+        return Ok(bench::zero_copy(device, effort, &bench::Host));
+    }
+    let gpu = Gpu::open()?;
+    notes.push(format!("A Metal kernel on {} wrote the input, and each time includes that.", gpu.name()));
+    Ok(bench::zero_copy(device, effort, &Metal(gpu)))
+}
+
+struct Metal(Gpu);
+
+impl bench::Producer for Metal {
+    fn fill(&self, surface: &Surface, count: usize, seed: u32) -> anetrain_ane::Result<()> {
+        self.0.fill(surface, count, seed)
+    }
+
+    fn fill_by_copy(&self, surface: &Surface, count: usize, seed: u32) -> anetrain_ane::Result<()> {
+        self.0.fill_by_copy(surface, count, seed)
+    }
 }
 
 impl Flags {

@@ -1,7 +1,5 @@
 //! The flags that choose a device, which every command that runs a model or a program shares.
 
-#![allow(dead_code)]
-
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};

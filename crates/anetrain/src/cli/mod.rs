@@ -9,6 +9,7 @@ mod config;
 mod curve;
 mod data;
 mod device;
+mod doctor;
 mod eval;
 mod exit;
 mod export;
@@ -56,6 +57,7 @@ enum Command {
     Generate(generate::Args),
     Chat(generate::chat::Args),
     Export(export::Args),
+    Doctor(doctor::Args),
     Bench(bench::Args),
     Mil(mil::Args),
     Data(data::Args),
@@ -72,6 +74,7 @@ impl Command {
             Self::Train(args) => train::run(args),
             Self::Eval(args) => eval::run(args),
             Self::Export(args) => export::run(args),
+            Self::Doctor(args) => doctor::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Mil(args) => mil::run(args),
             Self::Data(args) => data::run(args),

@@ -5,5 +5,6 @@ mod cli;
 mod common;
 mod data;
 mod generate;
+mod devices;
 mod mil;
 mod report;

@@ -1,0 +1,233 @@
+//! `anetrain doctor`: everything that one command can find out about this machine's Neural Engine.
+
+use anetrain::apple;
+use anetrain_ane::Device;
+use anetrain_ane::doctor::{self, Report, without_paths};
+use anetrain_ane::driver::Finding;
+use anetrain_engine::{Engine, Notice, Options, ProgramInfo};
+use anetrain_graph::{Data, Params};
+use anetrain_train::{Shape, Source, StepPlan};
+use anyhow::bail;
+use serde::Serialize;
+
+use super::exit::usage;
+use super::progress::View;
+use super::{device, output, shape, source};
+
+const EXAMPLES: &str = "\
+Examples:
+  anetrain doctor
+  anetrain doctor --model stories110m --batch-size 4
+  anetrain doctor --json > my-mac.json
+  anetrain doctor --device sim --chip-profile my-mac.json
+
+It exits with 1 if there is no Neural Engine, or if something that training depends on does not work.";
+
+/// Test this machine's Neural Engine, and with --model that model's programs
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Print the report as one JSON object, which holds no personal data and which --chip-profile replays
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    source: source::Optional,
+    #[command(flatten)]
+    shape: shape::Args,
+    #[command(flatten)]
+    device: device::Args,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    #[serde(flatten)]
+    report: Report,
+    model: Option<ModelCheck>,
+}
+
+/// How the programs of one training step fared.
+#[derive(Serialize)]
+struct ModelCheck {
+    /// The model's sizes, and not its name, which may be a private one.
+    shape: String,
+    /// Those that compiled and agreed with the CPU.
+    programs: Vec<ProgramInfo>,
+    stepped_down: Vec<String>,
+    ane_flop_share: f64,
+    notices: Vec<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let (source, shape) = (args.source.source(), args.shape.shape());
+    if source.is_none() && (shape != Shape::default() || args.device.rung.is_some()) {
+        return Err(usage("--rung and the shape flags describe a model's programs, so they need --model"));
+    }
+    let diagnosis = match args.device.target.open_device("`doctor`")? {
+        Err(error) => {
+            Diagnosis { report: Report::without_device(&error.to_string(), apple::survey()), model: None }
+        }
+        Ok(device) => {
+            let (mut view, options) = (View::tasks(), args.device.options()?);
+            let model =
+                source.map(|source| check_model(&device, &source, &shape, options, &mut view)).transpose()?;
+            view.task("running the experiments");
+            Diagnosis { report: doctor::examine(&device), model }
+        }
+    };
+    // Indented, so that it can be read and edited before it is posted.
+    output::line(if args.json { serde_json::to_string_pretty(&diagnosis)? } else { diagnosis.to_text() })?;
+    diagnosis.verdict()
+}
+
+/// Loads a step's graph as training would, which compiles each program and compares it with the CPU.
+fn check_model(
+    device: &Device,
+    source: &Source,
+    shape: &Shape,
+    mut options: Options,
+    view: &mut View,
+) -> anyhow::Result<ModelCheck> {
+    (options.cache_dir, options.require_ane) = (None, false);
+    let mut opened = source.open(&mut |event| view.event(&event))?;
+    let step = StepPlan::new(&mut opened, shape, Some(device.info().chip), &options)?;
+    view.task("checking the model's programs");
+    // The check makes up its own data, so these pages are never touched and no weight is read.
+    let mut params = Params::default();
+    for (_, info) in step.schema.iter() {
+        params.insert(&info.name, &info.shape, Data::F32(vec![0.0; info.elements()]), info.trainable);
+    }
+    let mut engine = Engine::new(params, Some(device.clone()), step.options);
+    let graph = engine.load(step.graph)?;
+    let (mut stepped_down, mut notices) = (Vec::new(), Vec::new());
+    for notice in engine.take_notices() {
+        match notice {
+            Notice::SteppedDown { .. } => stepped_down.push(without_paths(&notice.to_string())),
+            Notice::Share(_) => {}
+            _ => notices.push(without_paths(&notice.to_string())),
+        }
+    }
+    let (config, plan) = (opened.model.config(), engine.plan(graph));
+    let shape = format!(
+        "{}, width {}, {} layers, {}/{} heads of {}, FFN {}, vocabulary {}; {} x {} tokens at a time",
+        config.architecture.name(),
+        config.hidden,
+        config.layers,
+        config.heads,
+        config.kv_heads,
+        config.head_dim,
+        config.intermediate,
+        config.vocab,
+        step.lanes,
+        step.lane_length
+    );
+    let (programs, ane_flop_share) = (plan.programs(), plan.counts().ane_flop_share());
+    Ok(ModelCheck { shape, programs, stepped_down, ane_flop_share, notices })
+}
+
+impl Diagnosis {
+    fn verdict(&self) -> anyhow::Result<()> {
+        if let Some(why) = &self.report.missing {
+            bail!(
+                "{why}. Training works on the CPU, and `anetrain doctor --device sim` examines the simulator"
+            );
+        }
+        let mut problems = Vec::from_iter(self.report.problems().map(|experiment| experiment.name.clone()));
+        if self.model.as_ref().is_some_and(|model| !model.stepped_down.is_empty()) {
+            problems.push("some of the model's programs".into());
+        }
+        if !problems.is_empty() {
+            let problems = problems.join("; ");
+            bail!("these failed: {problems}. Training moves what fails to a lower rung, which costs speed");
+        }
+        Ok(())
+    }
+
+    fn to_text(&self) -> String {
+        let Report { anetrain, system, device, findings, notices, .. } = &self.report;
+        let device = device.as_ref().map_or("no Neural Engine".into(), ToString::to_string);
+        let mut parts = vec![format!("anetrain {anetrain} on {system}\nDevice: {device}")];
+        if !findings.is_empty() {
+            let row = |Finding { topic, name, expected, observed, ok }: &Finding| {
+                [mark(*ok, true).into(), topic.clone(), name.clone(), expected.clone(), observed.clone()]
+            };
+            parts.push(table(["", "topic", "name", "expected", "observed"], findings.iter().map(row)));
+        }
+        if !self.report.experiments.is_empty() {
+            parts.extend(self.experiments());
+        }
+        parts.extend(self.model.as_ref().map(ModelCheck::to_text));
+        parts.extend(notices.iter().map(|notice| format!("Note: {notice}")));
+        parts.join("\n\n")
+    }
+
+    fn experiments(&self) -> [String; 2] {
+        let Report { experiments, device, not_replayed, .. } = &self.report;
+        let rows = experiments.iter().map(|it| {
+            let rule = it.rule.map(|rule| format!("R{rule}{}", if it.disputed { "?" } else { "" }));
+            let observed = match it.agrees || it.detail.is_empty() {
+                true => it.observed.clone(),
+                false => format!("{}: {}", it.observed, it.detail),
+            };
+            [
+                mark(it.agrees, it.needed).into(),
+                rule.unwrap_or_default(),
+                it.name.clone(),
+                it.expected.clone(),
+                observed,
+            ]
+        });
+        let agreeing = experiments.iter().filter(|experiment| experiment.agrees).count();
+        let mut summary = format!(
+            "{agreeing} of {} experiments went as published reports expect. On rules marked ?, reports conflict.",
+            experiments.len()
+        );
+        if !not_replayed.is_empty() {
+            summary += &format!("\nThe simulator cannot replay: {}.", not_replayed.join("; "));
+        }
+        summary += match device.as_ref().is_some_and(|device| device.simulated) {
+            true => "\nThis was the simulator, so it says nothing about any hardware.",
+            false => {
+                "\nThe output of `anetrain doctor --json` lets others replay this Mac; please attach it to an issue."
+            }
+        };
+        [table(["", "rule", "experiment", "expected", "observed"], rows), summary]
+    }
+}
+
+impl ModelCheck {
+    fn to_text(&self) -> String {
+        let mut lines = vec![format!("Model: {}", self.shape)];
+        if !self.programs.is_empty() {
+            let row = |it: &ProgramInfo| {
+                ["ok".into(), it.name.clone(), it.rung.to_string(), "agrees with the CPU".into()]
+            };
+            lines.push(table(["", "program", "rung", "observed"], self.programs.iter().map(row)));
+        }
+        lines.extend(self.stepped_down.iter().map(|reason| format!("FAILED  {reason}")));
+        lines.extend(self.notices.iter().map(|notice| format!("Note: {notice}")));
+        lines.push(format!(
+            "{:.1} % of the matrix FLOPs of a step run on the device.",
+            100.0 * self.ane_flop_share
+        ));
+        lines.join("\n")
+    }
+}
+
+fn mark(agrees: bool, needed: bool) -> &'static str {
+    match (agrees, needed) {
+        (true, _) => "ok",
+        (false, true) => "FAILED",
+        (false, false) => "differs",
+    }
+}
+
+fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = Vec::from_iter(std::iter::once(heading.map(String::from)).chain(rows));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}
