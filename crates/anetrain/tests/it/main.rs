@@ -4,7 +4,7 @@ mod cache;
 mod cli;
 mod common;
 mod data;
-mod generate;
 mod devices;
+mod generate;
 mod mil;
 mod report;
