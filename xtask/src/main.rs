@@ -12,6 +12,8 @@ mod fuzz_mil;
 mod lint;
 mod mpi;
 mod package;
+mod reference;
+mod soak;
 pub mod tools;
 
 use anyhow::Result;
@@ -40,6 +42,10 @@ enum Task {
     Display,
     /// Train under mpirun on loopback, and compare with one process
     Mpi(mpi::Args),
+    /// Train the reference cases in every way, and compare with PyTorch's runs
+    Reference(reference::Args),
+    /// Kill runs, fill the disk, damage checkpoints and watch memory
+    Soak(soak::Args),
     /// Install the outside tools now, instead of on first use
     Tools(tools::Args),
 }
@@ -56,6 +62,8 @@ fn main() -> Result<()> {
         Task::Data(args) => data::run(&args),
         Task::Display => display::run(),
         Task::Mpi(args) => mpi::run(&args),
+        Task::Reference(args) => reference::run(&args),
+        Task::Soak(args) => soak::run(&args),
         Task::Tools(args) => tools::install(&args),
     }
 }

@@ -8,6 +8,8 @@ use crate::Shape;
 use crate::backend::Target;
 use crate::recipe::TOKENS_PER_DISPATCH;
 
+const SAMPLED_ROWS: usize = 512;
+
 /// The training data, cut into updates. The last update of each pass takes whatever examples are left.
 pub struct Batches {
     pub data: Dataset,
@@ -77,12 +79,30 @@ impl Packing<'_> {
     }
 
     /// The most examples that one rank gets in an update.
-    pub fn per_rank(&self, shape: &Shape) -> usize {
+    fn per_rank(&self, shape: &Shape) -> usize {
         let available = match self.lengths {
             Lengths::Windows => usize::MAX,
             Lengths::Of(data) => data.len(),
         };
         shape.examples().min(available).div_ceil(self.ranks)
+    }
+
+    /// For each of the packer's shapes, the most micro-batches that one of a few updates has.
+    pub fn micro_batches(&self, shape: &Shape, packer: &Packer) -> Vec<usize> {
+        let (examples, sizes) = (self.per_rank(shape), packer.shapes());
+        let rows = match self.lengths {
+            Lengths::Of(data) if !data.is_stream() => data,
+            _ => return sizes.iter().map(|size| examples.div_ceil(size.lanes)).collect(),
+        };
+        let examples = examples.min(SAMPLED_ROWS);
+        let (batches, mut most) = (Batches::new(rows.clone(), examples, Some(0)), vec![1; sizes.len()]);
+        for step in 0..SAMPLED_ROWS / examples {
+            let packed = packer.pack(&batches.after(step as u64));
+            for (most, &size) in most.iter_mut().zip(sizes) {
+                *most = packed.iter().filter(|batch| batch.shape == size).count().max(*most);
+            }
+        }
+        most
     }
 
     /// The lane that holds the longest example.

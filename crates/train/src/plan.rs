@@ -163,9 +163,8 @@ impl<'a> Budget<'a> {
             return Ok(least);
         }
         let (options, mut most) = (target.options_for(shape), 0);
-        for &size in packer.shapes() {
+        for (&size, micro_batches) in packer.shapes().iter().zip(self.packing.micro_batches(shape, &packer)) {
             let graph = training_graph(model, &schema, size, shape);
-            let micro_batches = self.packing.per_rank(shape).div_ceil(size.lanes);
             most = most.max(Plan::new(&graph, &schema, target.chip, &options)?.memory_bytes(micro_batches));
         }
         Ok(beside + most)

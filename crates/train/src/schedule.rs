@@ -13,7 +13,7 @@ pub struct Course {
     pub schedule: Schedule,
     pub lr: f64,
     pub min_lr: f64,
-    /// In updates. Without it, the warm-up takes [`WARMUP_SHARE`] of the time.
+    /// In updates. Without it, the warm-up takes [`WARMUP_SHARE`] of the run, by whichever limit is nearer.
     pub warmup: Option<u64>,
     pub steps: Option<u64>,
     pub seconds: Option<f64>,
@@ -49,11 +49,13 @@ impl Course {
             }
             None => {
                 // The rate is that of the step's end, so that the first is not zero.
-                let risen = by_time(at.elapsed_s + at.step_s.max(1e-3)) / WARMUP_SHARE;
+                let by_steps = |made: u64| self.steps.map_or(0.0, |steps| made as f64 / steps as f64);
+                let risen =
+                    by_time(at.elapsed_s + at.step_s.max(1e-3)).max(by_steps(at.step + 1)) / WARMUP_SHARE;
                 if risen < 1.0 {
                     return self.lr * risen;
                 }
-                (by_time(at.elapsed_s) - WARMUP_SHARE) / (1.0 - WARMUP_SHARE)
+                (by_time(at.elapsed_s).max(by_steps(at.step)) - WARMUP_SHARE) / (1.0 - WARMUP_SHARE)
             }
         };
         let fallen = fallen.clamp(0.0, 1.0);
@@ -98,7 +100,7 @@ impl Course {
         match self.warmup {
             Some(0) => shape,
             Some(warmup) => format!("{shape}, warm-up {warmup}"),
-            None => format!("{shape}, warm-up {:.0} % of the time", WARMUP_SHARE * 100.0),
+            None => format!("{shape}, warm-up {:.0} % of the run", WARMUP_SHARE * 100.0),
         }
     }
 }
@@ -144,5 +146,8 @@ mod tests {
             Course { warmup: Some(0), steps: Some(1000), seconds: Some(4.0), ..course(Schedule::Linear) };
         assert_eq!(rates(both, 0.0), [1.0, 0.775, 0.55, 0.325]);
         assert_eq!(rates(Course { seconds: Some(0.001), ..both }, 0.0).len(), 1);
+        let time_to_spare = Course { warmup: None, steps: Some(40), seconds: Some(1e6), ..both };
+        let rates = rates(time_to_spare, 0.0);
+        assert_eq!((&rates[..3], rates[39]), (&[0.5, 1.0, 1.0][..], 0.1237));
     }
 }

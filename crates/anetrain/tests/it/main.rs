@@ -8,3 +8,4 @@ mod devices;
 mod generate;
 mod mil;
 mod report;
+mod train;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::STATE;
 use crate::error::At;
-use crate::{Error, Group, Result, Settings, group};
+use crate::{Alone, Error, Group, Result, Settings, group};
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;
@@ -76,11 +76,16 @@ fn anchored(path: &Path) -> PathBuf {
 }
 
 impl Settings {
-    /// The saved settings of the run in `dir`, set to resume it. Only rank 0 of `group` reads the folder.
+    /// The saved settings of the run in `dir`, set to resume it.
     ///
     /// The run's length, and how it is validated, saved and sampled, may be changed before going on. A change
     /// to anything else that decides the weights is refused.
-    pub fn resume(dir: impl Into<PathBuf>, group: &mut dyn Group) -> Result<Self> {
+    pub fn resume(dir: impl Into<PathBuf>) -> Result<Self> {
+        Self::resume_among(&mut Alone, dir)
+    }
+
+    /// As [`resume`](Self::resume), on every rank of `group`. Only rank 0 reads the folder.
+    pub fn resume_among(group: &mut dyn Group, dir: impl Into<PathBuf>) -> Result<Self> {
         let dir = dir.into();
         let saved = group::from_root(group, || Ok(Record::read(&dir)?.settings))?;
         Ok(Self { out: dir, resume: true, ..saved })

@@ -72,6 +72,13 @@ impl Prepared {
         let valid_steps = valid.as_ref().map_or(0, |valid| valid.len().div_ceil(per_step)) as u64;
         let config = opened.model.config();
         let recipe = Recipe::settle(&mut settings, job, config, batches.steps_per_epoch(), valid_steps)?;
+        if let Some((warmup, steps)) =
+            recipe.course.warmup.zip(recipe.course.steps).filter(|(warmup, steps)| warmup > steps)
+        {
+            watch.warn(format!(
+                "the warm-up of {warmup} updates outlasts the run of {steps}, so the rate never reaches --lr"
+            ));
+        }
         if per_step < group.size() {
             let ranks = group.size();
             watch.warn(format!(

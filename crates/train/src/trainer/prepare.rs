@@ -20,6 +20,8 @@ use crate::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
 
 /// Until a save has been timed, a disk is taken to write this many bytes a second.
 const DISK_RATE: f64 = 200e6;
+/// A job that needs more than this share of the memory leaves the system too little.
+const TIGHT_SHARE: f64 = 0.8;
 /// A forward pass costs about this share of both passes.
 const FORWARD_SHARE: f64 = 0.4;
 
@@ -38,6 +40,15 @@ impl Prepared {
         let packing = Packing { lengths: Lengths::Of(&data), target: &target, ranks: group.size() };
         summary.memory_bytes = self.budget(packing).require(&self.settings.shape)?;
         summary.memory_limit_bytes = self.budget(packing).limit_bytes;
+        if summary
+            .memory_limit_bytes
+            .is_some_and(|limit| summary.memory_bytes as f64 > TIGHT_SHARE * limit as f64)
+            && self.settings.memory_limit_bytes.is_none()
+        {
+            watch.warn(
+                "the job needs most of this machine's memory; close other programs, or try --recompute",
+            );
+        }
         let prompts = observe::prompts(&self)?;
         let resumed = self.settings.resume;
         let found = folder

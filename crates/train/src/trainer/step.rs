@@ -52,7 +52,11 @@ impl Run<'_> {
 
     fn train_to_the_end(&mut self) -> Result<()> {
         let limits = Some((self.recipe.course.steps, self.recipe.course.seconds));
-        if self.state.ended_under == limits {
+        // A complete run is not extended by a lower limit, nor by the seconds that its time budget had left.
+        let at = self.agree()?.at;
+        if self.state.ended_under.is_some()
+            && (self.state.ended_under == limits || self.recipe.course.is_over(&at))
+        {
             self.watch
                 .notice("the run is complete; to train on, give --steps, --epochs or --time a higher value");
             return Ok(());
@@ -66,6 +70,9 @@ impl Run<'_> {
             }
             // After a step that diverged, only the next steps can tell whether the weights are worth saving.
             if agreed.stop && self.state.skipped_in_a_row == 0 {
+                if self.state.applied > 0 {
+                    self.require_sound_weights()?;
+                }
                 return Err(Error::Interrupted);
             }
             self.step(agreed)?;
@@ -226,7 +233,7 @@ impl Run<'_> {
         let out = self.settings.out.display();
         let advice = match self.clock.saved_step {
             _ if self.state.applied == 0 => {
-                "No update was made, so the fault lies in the starting weights: are they all finite?".into()
+                "No update was made, so the starting weights must be damaged".into()
             }
             Some(step) => {
                 format!(

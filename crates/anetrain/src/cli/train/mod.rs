@@ -128,7 +128,7 @@ impl Args {
     /// The saved settings or the defaults, with the flags laid over them.
     fn settings(&self, group: &mut dyn Group) -> anyhow::Result<Settings> {
         let mut settings = match &self.run.resume {
-            Some(folder) => Settings::resume(folder, group)?,
+            Some(folder) => Settings::resume_among(group, folder)?,
             None => Settings::new("", "", self.run.out.clone().unwrap_or_default()),
         };
         if self.step.optimizer.ends_the_run() || self.run.epochs.is_some() {

@@ -1,0 +1,10 @@
+//! Whole runs through the library, on the CPU and the simulator.
+
+mod batches;
+mod common;
+mod divergence;
+mod folder;
+mod ranks;
+mod reference;
+mod resume;
+mod tuning;
