@@ -47,7 +47,10 @@ def chat_row(tokenizer: Any, template: str, chat: dict[str, Any]) -> dict[str, A
     row = tokenizer.apply_chat_template(
         chat["messages"], return_dict=True, return_assistant_tokens_mask=True, **options
     )
-    return {"ids": row["input_ids"], "targets": [at for at, mask in enumerate(row["assistant_masks"]) if mask]}
+    return {
+        "ids": row["input_ids"],
+        "targets": [at for at, mask in enumerate(row["assistant_masks"]) if mask],
+    }
 
 
 def sentencepiece_ids(path: Path, **options: Any) -> list[list[int]]:
@@ -68,18 +71,24 @@ def write_llama2c(model_path: Path) -> None:
     model = sentencepiece.SentencePieceProcessor(model_file=str(model_path))
     pieces = [model.id_to_piece(token).replace("▁", " ") for token in range(model.vocab_size())]
     encoded = [(f"\n{piece}\n" if token in (1, 2) else piece).encode() for token, piece in enumerate(pieces)]
-    records = [struct.pack("<fI", model.get_score(token), len(text)) + text for token, text in enumerate(encoded)]
+    records = [
+        struct.pack("<fI", model.get_score(token), len(text)) + text for token, text in enumerate(encoded)
+    ]
     model_path.with_suffix(".bin").write_bytes(struct.pack("<I", max(map(len, encoded))) + b"".join(records))
 
 
 def write_parquet(folder: Path, chats: list[dict[str, Any]]) -> None:
-    columns = {name: [chat.get(name) for chat in chats] for name in ("messages", "tools", "chat_template_kwargs")}
+    columns = {
+        name: [chat.get(name) for chat in chats] for name in ("messages", "tools", "chat_template_kwargs")
+    }
     table = pa.table({"image": [b"\xff\xd8"] * len(chats), **columns})
     plain = {"store_schema": False, "write_statistics": False}
     pq.write_table(table, folder / "snappy.parquet", row_group_size=4, **plain)
     pq.write_table(table, folder / "zstd.parquet", compression="zstd", **plain)
     pq.write_table(table, folder / "zstd-v2.parquet", compression="zstd", data_page_version="2.0", **plain)
-    pq.write_table(pa.table({"Text": ["one", None, "three"]}), folder / "null.parquet", compression="gzip", **plain)
+    pq.write_table(
+        pa.table({"Text": ["one", None, "three"]}), folder / "null.parquet", compression="gzip", **plain
+    )
 
 
 def main(folder: Path) -> None:

@@ -21,6 +21,7 @@ MOST_SECONDS = 10
 MB = 1_000_000
 
 DOUBLING = "{%% set n = namespace(v=%s) %%}{%% for _ in range(64) %%}{%% set n.v = %s %%}{%% endfor %%}%s"
+SHARED = "{% set v = [1] %}" + "{% set v = [v, v] %}" * 64
 TEMPLATES = {
     "endless loops": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     "endless recursion": "{% macro again() %}{{ again() }}{{ again() }}{% endmacro %}{{ again() }}",
@@ -28,13 +29,18 @@ TEMPLATES = {
     "a doubling string": DOUBLING % ("'ab'", "n.v + n.v", ""),
     "a squaring string": DOUBLING % ("'aa'", "n.v.replace('a', n.v)", ""),
     "a doubling list": DOUBLING % ("[1]", "(n.v + n.v) | list", ""),
-    "a shared list, as JSON": DOUBLING % ("[1]", "[n.v, n.v]", "{{ n.v | tojson }}"),
-    "a shared list, printed": DOUBLING % ("[1]", "[n.v, n.v]", "{{ n.v }}"),
-    "a shared list, joined": DOUBLING % ("[1]", "[n.v, n.v]", "{{ ''.join(n.v) }}"),
-    "a shared list, raised": DOUBLING % ("[1]", "[n.v, n.v]", "{{ raise_exception(n.v) }}"),
-    "a shared list, formatted": DOUBLING % ("[1]", "[n.v, n.v]", "{{ '{}'.format(n.v) }}"),
+    "a shared list, as JSON": SHARED + "{{ v | tojson }}",
+    "a shared list, printed": SHARED + "{{ v }}",
+    "a shared list, joined": SHARED + "{{ ''.join(v) }}",
+    "a shared list, raised": SHARED + "{{ raise_exception(v) }}",
+    "a shared list, formatted": SHARED + "{{ '{}'.format(v) }}",
     "a repeated list": "{{ ([0] * 99999999) | list | tojson }}",
-    "a split string": "{{ ('a,' * 49999999).split(',') }}",
+    "a split string": "{{ ('a,' * 19999999).split(',') }}",
+    "a wide percent field": "{{ '%9999999999s' | format('a') }}",
+    "a wide indent": "{{ 'a\nb' | indent(9999999999) }}",
+    "a shared list, compared": DOUBLING
+    % ("[1]", "[n.v, n.v]", "{{ n.v[0] == n.v[1] | list }}{{ n.v ~ '' }}"),
+    "a deepening list": DOUBLING.replace("range(64)", "range(99999)") % ("[1]", "[[[[n.v]]]]", ""),
     "a wide field": "{{ '{:9999999999}'.format('a') }}",
 }
 
@@ -63,7 +69,9 @@ def check(binary: str, folder: Path, *args: str | Path) -> Run:
         pid, status, usage = os.wait4(child.pid, os.WNOHANG)
         if pid:
             child.returncode = os.waitstatus_to_exitcode(status)
-            return Run(child.returncode, usage.ru_utime + usage.ru_stime, peak_kb * 1024 / MB, log.read_text())
+            return Run(
+                child.returncode, usage.ru_utime + usage.ru_stime, peak_kb * 1024 / MB, log.read_text()
+            )
         time.sleep(0.01)
 
 
@@ -119,7 +127,8 @@ def scale(binary: str, folder: Path) -> bool:
             write_corpus(corpus, size_mb, layout)
             runs.append(check(binary, folder, corpus, "--tokenizer", tokenizer))
             corpus.unlink()
-            print(f"{size_mb:5} MB of .{extension:6}{runs[-1].cpu_seconds:6.1f} s of CPU {runs[-1].peak_mb:5.1f} MB")
+            figures = f"{runs[-1].cpu_seconds:6.1f} s of CPU {runs[-1].peak_mb:5.1f} MB"
+            print(f"{size_mb:5} MB of .{extension:6}{figures}")
         small, large = runs
         # A tenth more memory is within what the allocator and the threads' timing vary by.
         passed &= small.status == large.status == 0

@@ -21,6 +21,7 @@ const STAGES: &[(&str, &str)] = &[
     ("neon", "cross neon"),
     ("mpi", "mpi"),
     ("coreml", "coreml"),
+    ("data", "data limits"),
     ("display", "display"),
 ];
 const AT_ONCE: usize = 2;

@@ -50,6 +50,9 @@ pub enum Error {
     /// The chat template does not parse, or refuses a chat.
     #[error("chat template: {0}")]
     Template(String),
+    /// The chat template runs past its limits of time or size.
+    #[error("chat template: {0}")]
+    TemplateLimit(String),
     /// The tokenizer cannot do what was asked of it.
     #[error("tokenizer: {0}")]
     Tokenizer(String),

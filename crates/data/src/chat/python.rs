@@ -6,7 +6,10 @@ use minijinja::value::{Kwargs, Tuple, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
-const MAX_JSON_DEPTH: usize = 140;
+const MAX_DEPTH: usize = 140;
+
+/// The filter that charges fuel for all that a value holds, and refuses one that is nested too deeply.
+pub(super) const WEIGHED: &str = "_weighed";
 
 pub(super) fn install(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
@@ -15,12 +18,18 @@ pub(super) fn install(environment: &mut Environment<'_>) {
         matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_filter(WEIGHED, |state: &State, value: Value| {
+        weight(state, &mut std::iter::once(value.clone()), 0).map(|_| value)
+    });
     environment.add_filter("tojson", tojson);
-    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+    environment.add_function("raise_exception", |message: &Value| {
+        Err::<Value, _>(invalid(message.as_str().unwrap_or("it raised an exception")))
+    });
 }
 
 /// The methods of Python's strings and lists: `pycompat`'s, and some that it lacks.
 fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
+    prepay(state, value, name, args)?;
     let missing = || invalid("index: the value is not there");
     let triple = |parts: [&str; 3]| Value::from(Tuple::from(parts.map(Value::from)));
     match (value.as_str(), name, args.first().and_then(Value::as_str)) {
@@ -35,9 +44,7 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         (Some(text), "rsplit", Some(part)) => {
             let most =
                 args.get(1).and_then(Value::as_usize).map_or(usize::MAX, |splits| splits.saturating_add(1));
-            let paid =
-                text.rsplitn(most, part).map(|piece| state.consume_fuel(1).map(|()| Value::from(piece)));
-            Ok(paid.collect::<Result<Vec<_>, _>>()?.into_iter().rev().collect())
+            Ok(text.rsplitn(most, part).collect::<Vec<_>>().into_iter().rev().map(Value::from).collect())
         }
         (Some(text), "index", Some(part)) if args.len() == 1 => {
             Ok(text[..text.find(part).ok_or_else(missing)?].chars().count().into())
@@ -48,6 +55,50 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         }
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),
     }
+}
+
+/// Fuel is charged for a method's result once it exists. These can build far more than they are given, so they pay
+/// first.
+fn prepay(state: &State, value: &Value, name: &str, args: &[Value]) -> Result<(), Error> {
+    let Some(text) = value.as_str() else { return Ok(()) };
+    let fuel = match (name, args.first().and_then(Value::as_str)) {
+        ("split" | "rsplit", Some(part)) => text.matches(part).count(),
+        ("split" | "splitlines", _) => text.matches(char::is_whitespace).count(),
+        ("join", _) => weight(state, &mut args.iter().cloned(), 0)?,
+        ("format", _) => {
+            let fields =
+                text.split('{').skip(1).map(|field| field.split_once('}').map_or(field, |(field, _)| field));
+            let widths = fields
+                .flat_map(|field| field.split(|c: char| !c.is_ascii_digit()))
+                .filter_map(|n| n.parse().ok());
+            let arguments =
+                weight(state, &mut args.iter().cloned(), 0)?.saturating_mul(text.matches('{').count());
+            widths.fold(arguments, |fuel, width: usize| fuel.saturating_add(width / 64))
+        }
+        _ => 0,
+    };
+    state.consume_fuel(fuel as u64)
+}
+
+/// The fuel to write these values out.
+fn weight(state: &State, values: &mut dyn Iterator<Item = Value>, depth: usize) -> Result<usize, Error> {
+    if depth > MAX_DEPTH {
+        return Err(invalid("a value is nested too deeply"));
+    }
+    values
+        .map(|value| {
+            state.consume_fuel(1)?;
+            match value.kind() {
+                ValueKind::Seq | ValueKind::Iterable => weight(state, &mut value.try_iter()?, depth + 1),
+                ValueKind::Map => {
+                    let mut entries =
+                        value.try_iter()?.flat_map(|key| [value.get_item(&key).unwrap_or_default(), key]);
+                    weight(state, &mut entries, depth + 1)
+                }
+                _ => Ok(1 + value.as_str().map_or(0, str::len) / 64),
+            }
+        })
+        .sum()
 }
 
 pub(super) fn invalid(detail: impl Into<String>) -> Error {
@@ -115,7 +166,7 @@ struct Dump<'a> {
 
 impl Dump<'_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_JSON_DEPTH {
+        if depth > MAX_DEPTH {
             return Err(invalid("tojson: the value is nested too deeply"));
         }
         self.pay(0)?;

@@ -11,8 +11,8 @@ use crate::{Error, Result};
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 const MAX_OUTPUT_BYTES: usize = 32 << 20;
-/// Instructions for one rendering. Real templates take some 100 for each message.
-const FUEL: u64 = 5_000_000;
+/// Instructions for one rendering, where 64 bytes built count as one. Real templates take some 100 for each message.
+const FUEL: u64 = 2_000_000;
 const MAX_RECURSION: usize = 100;
 
 /// A chat template. It is compiled on first use, so that one we cannot parse hinders only chats.
@@ -48,7 +48,10 @@ impl Template {
         let rendered = environment
             .get_template("chat")
             .and_then(|t| t.render_captured_to(context, &mut output).map(drop));
-        rendered.map_err(|error| Error::Template(describe(&error)))?;
+        rendered.map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel | ErrorKind::WriteFailure => Error::TemplateLimit(describe(&error)),
+            _ => Error::Template(describe(&error)),
+        })?;
         String::from_utf8(output.0).map_err(|error| Error::Template(error.to_string()))
     }
 }
@@ -61,25 +64,54 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     environment.set_fuel(Some(FUEL));
     environment.set_recursion_limit(MAX_RECURSION);
     python::install(&mut environment);
-    environment.add_template_owned("chat", without_generation_tags(source))?;
+    environment.add_template_owned("chat", adapt(source))?;
     Ok(environment)
 }
 
-/// transformers' `{% generation %}` block marks an answer and writes its body. `with` writes it in the same way.
-fn without_generation_tags(source: &str) -> String {
-    let rename = |part: &str| {
-        let tag = part.split_once("%}").map_or("", |(tag, _)| tag);
-        match tag.trim_matches(['-', '+']).trim() {
-            "generation" | "endgeneration" => part.replacen("generation", "with", 1),
+/// Rewrites the tags that need it. No line is added, so errors keep their line numbers.
+fn adapt(source: &str) -> String {
+    let mut parts = source.split("{%");
+    let mut adapted = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let tag = part[..tag_end(part)].trim_end_matches(['-', '+']);
+        let (words, rest) = (tag.trim_start_matches(['-', '+']).trim(), &part[tag.len()..]);
+        adapted += "{%";
+        adapted += &match tag.split_once('=') {
+            // transformers' `generation` block marks an answer and writes its body, as `with` does.
+            _ if matches!(words, "generation" | "endgeneration") => part.replacen("generation", "with", 1),
+            // Only a namespace carries a value from one turn of a loop to the next. A list put into itself again
+            // and again is cheap to make, but would take for ever to compare or print, or overflow the stack.
+            Some((target, value))
+                if words.starts_with("set ") && target.contains('.') && !target.contains('|') =>
+            {
+                format!("{target}= ({value}) | {} {rest}", python::WEIGHED)
+            }
             _ => part.to_owned(),
+        };
+    }
+    adapted
+}
+
+/// Where the `%}` is that closes a tag, outside its strings. 0 if there is none.
+fn tag_end(text: &str) -> usize {
+    let (mut quote, mut chars) = (None, text.char_indices());
+    while let Some((at, c)) = chars.next() {
+        match (quote, c) {
+            (None, '%') if text[at..].starts_with("%}") => return at,
+            (None, '"' | '\'') => quote = Some(c),
+            (Some(_), '\\') => _ = chars.next(),
+            (Some(open), _) if c == open => quote = None,
+            _ => {}
         }
-    };
-    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
+    }
+    0
 }
 
 fn describe(error: &minijinja::Error) -> String {
     let cause = match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => format!("it does not end within the limit of {FUEL} steps"),
+        (ErrorKind::OutOfFuel, _) => {
+            format!("it does not end, or builds too much, within the limit of {FUEL} steps")
+        }
         (ErrorKind::WriteFailure, _) => {
             format!("its output is over the limit of {} MiB", MAX_OUTPUT_BYTES >> 20)
         }

@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
-use super::{Body, Form, Row, notes};
+use super::{Body, Form, Refusal, Row, notes};
 use crate::chat::{self, Renderer};
-use crate::{Chat, Example, Result, Tokenizer, Warning, text};
+use crate::{Chat, Error, Example, Result, Tokenizer, Warning, text};
 
 /// A tokenized row.
 pub(crate) struct Encoded {
@@ -25,7 +25,7 @@ pub(crate) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
     max_ids: usize,
     /// How the template ends an answer. Set at the first chat, as text rows need no template.
-    marker: OnceLock<Option<String>>,
+    marker: OnceLock<Result<String>>,
 }
 
 impl<'a> Encoder<'a> {
@@ -33,7 +33,7 @@ impl<'a> Encoder<'a> {
         Self { tokenizer, max_ids: seq_len.saturating_add(1), marker: OnceLock::new() }
     }
 
-    pub fn encode(&self, row: Row) -> Result<Encoded, String> {
+    pub fn encode(&self, row: Row) -> Result<Encoded, Refusal> {
         let mut notes = Vec::new();
         let example = match row.body {
             Body::Text(text) => {
@@ -42,7 +42,7 @@ impl<'a> Encoder<'a> {
             }
             Body::Chat(chat) => self.chat(chat, &mut notes),
         };
-        let mut example = example.map_err(|error| error.to_string())?;
+        let mut example = example?;
         let (length, is_cut) = (example.ids.len(), example.input_count() >= self.max_ids);
         example.ids.truncate(self.max_ids);
         example.targets.truncate(self.max_ids);
@@ -64,7 +64,11 @@ impl<'a> Encoder<'a> {
 
     fn chat(&self, mut chat: Chat, notes: &mut Vec<&'static str>) -> Result<Example> {
         let tokenizer = self.tokenizer;
-        let marker = self.marker.get_or_init(|| chat::end_marker(tokenizer).ok());
+        let marker = match self.marker.get_or_init(|| chat::end_marker(tokenizer)) {
+            Err(Error::TemplateLimit(cause)) => return Err(Error::TemplateLimit(cause.clone())),
+            // A template may refuse the plain chat that shows the marker, and still take the user's.
+            marker => marker.as_deref().unwrap_or_default(),
+        };
         let text = match tokenizer.render_chat(&chat, false) {
             Err(error) if !simplify_calls(&mut chat) => return Err(error),
             Err(_) => tokenizer.render_chat(&chat, false)?,
@@ -73,7 +77,7 @@ impl<'a> Encoder<'a> {
         let (ids, offsets) = text::encode_with_offsets(tokenizer, &text)?;
         let mut targets = vec![false; ids.len()];
         let renderer = Renderer::new(tokenizer, &chat)?;
-        let mut answers = chat::Answers::new(&renderer, &text, marker.as_deref().unwrap_or_default());
+        let mut answers = chat::Answers::new(&renderer, &text, marker);
         for (turn, _) in chat.messages.iter().enumerate().filter(|(_, message)| is_trained(message)) {
             let span = answers.find(turn)?;
             let first = offsets.partition_point(|token| token.end as usize <= span.start);
@@ -102,7 +106,7 @@ impl<'a> Encoder<'a> {
             Vec::from_iter(tokenizer.chat_template().is_none().then_some(Warning::DefaultTemplate));
         let (ends, name) = (tokenizer.learnt_stop_ids(), |id| tokenizer.token(id).unwrap_or_default());
         match (tokenizer.end_of_turn_id(), ends.first()) {
-            (None, _) if marker.is_some() => warnings.push(Warning::NoEndToken),
+            (None, _) if marker.is_ok() => warnings.push(Warning::NoEndToken),
             (Some(id), Some(&eos)) if !ends.contains(&id) => {
                 warnings.push(Warning::UntrainedMarker { marker: name(id), eos: name(eos) });
             }

@@ -40,6 +40,25 @@ enum Record {
     Bad(String),
 }
 
+/// Why a row cannot be used.
+pub(crate) struct Refusal {
+    cause: String,
+    /// Whether checking should stop here, as the next rows may be as slow to refuse.
+    is_final: bool,
+}
+
+impl From<String> for Refusal {
+    fn from(cause: String) -> Self {
+        Self { cause, is_final: false }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { cause: error.to_string(), is_final: matches!(error, Error::TemplateLimit(_)) }
+    }
+}
+
 /// Where a reader sends each record, with its line.
 type Emit<'a> = &'a mut dyn FnMut(u64, Record) -> Result<()>;
 
@@ -52,7 +71,7 @@ fn too_long() -> String {
 pub(crate) fn for_each<T: Send>(
     files: &Files,
     meter: &mut Meter<'_>,
-    work: impl Fn(Row) -> Result<T, String> + Sync,
+    work: impl Fn(Row) -> Result<T, Refusal> + Sync,
     mut visit: impl FnMut(&Path, u64, T) -> Result<()>,
 ) -> Result<Vec<Warning>> {
     let counter = meter.counter.clone();
@@ -79,7 +98,7 @@ struct Batch<'a, 'm, T> {
     records: Vec<(&'a Path, u64, Record)>,
     bytes: usize,
     bad: Vec<(Place, String)>,
-    work: &'a (dyn Fn(Row) -> Result<T, String> + Sync),
+    work: &'a (dyn Fn(Row) -> Result<T, Refusal> + Sync),
     visit: &'a mut dyn FnMut(&Path, u64, T) -> Result<()>,
     meter: &'a mut Meter<'m>,
 }
@@ -100,24 +119,29 @@ impl<'a, T: Send> Batch<'a, '_, T> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        // A bad row can be slow, as when a template never ends. Rows are handed out in order, and none after the
-        // last that will be reported.
+        // Rows are handed out in order, and none after the last that will be reported.
         let (work, failures) = (self.work, AtomicUsize::new(self.bad.len()));
         let wanted = self.records.drain(..).take_while(|_| failures.load(Ordering::Relaxed) < MAX_BAD_ROWS);
         let worked = wanted.enumerate().par_bridge().map(|(index, (path, line, record))| {
-            let result = record.into_row(line).and_then(work);
-            failures.fetch_add(usize::from(result.is_err()), Ordering::Relaxed);
+            let result = record.into_row(line).map_err(Refusal::from).and_then(work);
+            if let Err(refusal) = &result {
+                failures.fetch_add(if refusal.is_final { MAX_BAD_ROWS } else { 1 }, Ordering::Relaxed);
+            }
             (index, path, line, result)
         });
         let mut results: Vec<_> = worked.collect();
         results.sort_unstable_by_key(|(index, ..)| *index);
         self.bytes = 0;
         for (_, path, line, result) in results {
-            match result {
-                Ok(value) => (self.visit)(path, line, value)?,
-                Err(cause) => self.bad.push((Place::new(path, line), cause)),
-            }
-            if self.bad.len() == MAX_BAD_ROWS {
+            let Refusal { cause, is_final } = match result {
+                Ok(value) => {
+                    (self.visit)(path, line, value)?;
+                    continue;
+                }
+                Err(refusal) => refusal,
+            };
+            self.bad.push((Place::new(path, line), cause));
+            if is_final || self.bad.len() == MAX_BAD_ROWS {
                 return Err(Error::Rows { rows: std::mem::take(&mut self.bad), more: true });
             }
         }

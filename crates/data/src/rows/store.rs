@@ -47,7 +47,7 @@ pub(crate) fn prepare(
     let encode = |row| {
         let encoded = encoder.encode(row)?;
         match encoded.example.ids.iter().find(|&&id| id as usize >= options.vocab_size) {
-            Some(&id) => Err(format!("a token {}", outside_vocabulary(id, options.vocab_size))),
+            Some(&id) => Err(format!("a token {}", outside_vocabulary(id, options.vocab_size)).into()),
             None => Ok(encoded),
         }
     };

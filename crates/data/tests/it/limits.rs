@@ -32,6 +32,7 @@ fn a_template_that_never_ends_or_grows_without_end_is_refused() {
             "{{% set n = namespace(v={start}) %}}{{% for _ in range(60) %}}{{% set n.v = {step} %}}{{% endfor %}}{end}"
         )
     };
+    let shared = "{% set v = [v or 1, v or 1] %}".repeat(60);
     for (source, cause) in [
         (
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".into(),
@@ -40,7 +41,12 @@ fn a_template_that_never_ends_or_grows_without_end_is_refused() {
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion"),
         ("{% for a in range(99999) %}{{ 'a' * 999 }}{% endfor %}".into(), "output is over the limit"),
         (doubling("'ab'", "n.v ~ n.v", ""), "does not end"),
-        (doubling("[1]", "[n.v, n.v]", "{{ n.v | tojson }}"), "does not end"),
+        (doubling("[1]", "[n.v, n.v]", "{{ n.v ~ '' }}"), "does not end"),
+        (format!("{shared}{{{{ v | tojson }}}}"), "does not end"),
+        (format!("{shared}{{{{ ''.join(v) }}}}"), "does not end"),
+        ("{{ ('a,' * 3000000).split(',') }}".into(), "does not end"),
+        ("{{ '{:9999999999}'.format('a') }}".into(), "does not end"),
+        (doubling("[1]", "[[[n.v]]]", ""), "nested too deeply"),
         ("{{".to_owned() + &"(".repeat(100_000), "syntax error"),
     ] {
         let error = BYTES.with_chat_template(&source).render_chat(&Chat::user("Hi"), true).unwrap_err();

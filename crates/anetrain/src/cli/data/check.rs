@@ -74,7 +74,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let (tokenizer, vocab_size) = settle_vocabulary(model.as_ref(), tokenizer, &source.train, view)?;
     let is_rows = source.train.kind() == Kind::Rows;
     let usual = match &model {
-        Some(opened) => if is_rows { 2048 } else { WINDOW }.min(opened.model.config().max_positions),
+        Some(opened) => opened.default_seq_len(is_rows),
         None if is_rows => WHOLE_ROWS,
         None => WINDOW,
     };
