@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bench;
 mod ci;
 mod compare;
 mod coreml;
@@ -22,6 +23,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about = "Checks and chores that need more than `cargo test`")]
 enum Task {
+    /// Time training on the CPU beside eager and compiled PyTorch
+    Bench(bench::Args),
     /// Run every check that CI runs after `cargo test --workspace`
     Ci(ci::Args),
     /// Run rustfmt, clippy, rustdoc, ruff and mypy
@@ -52,6 +55,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Bench(args) => bench::run(&args),
         Task::Ci(args) => ci::run(&args),
         Task::Examples => ci::examples(),
         Task::Lint => lint::run(),

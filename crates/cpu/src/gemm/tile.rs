@@ -124,15 +124,18 @@ pub(super) fn multiply_fetching(
 vectorized! {
     /// `DENSE` says that the left operand's rows are, which saves the arithmetic of its addresses.
     fn tiles[const ROWS: usize, const DENSE: bool][ROWS, DENSE](band: &Band, ahead: &mut Ahead) {
+        const { assert!(matches!(V::TILE_VECTORS, 2 | 4)) };
         let width = V::LANES * V::TILE_VECTORS;
         let (mut b, mut column) = (band.b, 0);
         while column < band.columns {
             // SAFETY: only `multiply_fetching` makes a band, from views that hold `ROWS` more rows, after
             // checking that the panels hold these vectors.
             unsafe {
-                match (band.columns - column).div_ceil(V::LANES).min(V::TILE_VECTORS) {
+                match (band.columns - column).div_ceil(V::LANES) {
                     1 => tile::<V, ROWS, 1, DENSE>(band, b, column, ahead),
-                    2 => tile::<V, ROWS, 2, DENSE>(band, b, column, ahead),
+                    vectors if V::TILE_VECTORS == 2 || vectors == 2 => {
+                        tile::<V, ROWS, 2, DENSE>(band, b, column, ahead);
+                    }
                     3 => tile::<V, ROWS, 3, DENSE>(band, b, column, ahead),
                     _ => tile::<V, ROWS, 4, DENSE>(band, b, column, ahead),
                 }
@@ -162,7 +165,7 @@ unsafe fn add_outer<V: Vector, const ROWS: usize, const VECTORS: usize>(
         // SAFETY: by the caller's promise.
         let left = V::splat(unsafe { a.wrapping_add(row.wrapping_mul(a_row)).read_unaligned() });
         for j in 0..VECTORS {
-            sums[row][j] = left.mul_add(right[j], sums[row][j]);
+            sums[row][j] = left.mul_add(right[j], sums[row][j]).pinned();
         }
     }
 }
@@ -199,7 +202,7 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: 
                 }
             }
             ahead.step();
-            // Written out, because the compiler spills the sums if it is left to unroll a loop here.
+            // Written out, so that the speed does not hang on what the compiler chooses to unroll.
             advance!();
             advance!();
             advance!();

@@ -35,22 +35,25 @@ thread_local! {
 impl Isa {
     /// Every instruction set that can run here, the fastest first.
     pub fn available() -> Vec<Self> {
-        let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2")
+        let avx2 = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-        {
-            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-                levels.push(Level::Avx512);
-            }
-            levels.push(Level::Avx2);
-        }
-        #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
-        levels.push(Level::Accelerate);
-        #[cfg(target_arch = "aarch64")]
-        levels.push(Level::Neon);
-        levels.into_iter().chain([Level::Scalar]).map(Self).collect()
+            && is_x86_feature_detected!("f16c");
+        let levels = [
+            #[cfg(target_arch = "x86_64")]
+            (
+                Level::Avx512,
+                avx2 && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw"),
+            ),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx2, avx2),
+            #[cfg(all(target_arch = "aarch64", target_os = "macos"))]
+            (Level::Accelerate, true),
+            #[cfg(target_arch = "aarch64")]
+            (Level::Neon, true),
+            (Level::Scalar, true),
+        ];
+        levels.into_iter().filter_map(|(level, present)| present.then_some(Self(level))).collect()
     }
 
     /// The instruction set that kernels use on this thread.

@@ -54,6 +54,13 @@ pub(crate) trait Vector:
     /// Transposes the square made of the first `LANES` vectors.
     fn transpose(rows: &mut [Self; MAX_LANES]);
 
+    /// The same value, which the compiler must have in a register here, before any later load. Left to itself, it
+    /// reorders a loop that needs every register until its sums spill.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
     /// Up to `LANES` values, followed by `fill`.
     #[inline(always)]
     fn load_some(from: &[f32], fill: f32) -> Self {
@@ -187,8 +194,8 @@ impl<V: Vector> Lanes<V> {
     /// The places must be inside the slice.
     #[inline(always)]
     pub unsafe fn load_unchecked<T: Element>(self, from: &[T]) -> V {
-        // SAFETY: by the caller's promise.
         if self.count == V::LANES {
+            // SAFETY: by the caller's promise.
             unsafe { T::load(from.as_ptr().wrapping_add(self.start)) }
         } else {
             self.load(from)

@@ -41,6 +41,11 @@ impl Vector for Neon {
         fn mul_add(self, factor: Self, term: Self) -> Self { Self(vfmaq_f32(term.0, self.0, factor.0)) }
         fn max(self, other: Self) -> Self { Self(vmaxq_f32(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(vminq_f32(self.0, other.0)) }
+        fn pinned(self) -> Self {
+            let mut value = self.0;
+            asm!("/* {:v} */", inout(vreg) value, options(nostack, preserves_flags));
+            Self(value)
+        }
         fn sqrt(self) -> Self { Self(vsqrtq_f32(self.0)) }
         fn low_bits_as_exponent(self) -> Self {
             Self(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))))

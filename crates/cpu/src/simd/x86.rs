@@ -6,6 +6,21 @@ use half::{bf16, f16};
 
 use super::{MAX_LANES, Vector, intrinsics, operators};
 
+/// Declares the function behind [`Vector::pinned`]. A register class can be named only under its feature.
+macro_rules! pin {
+    ($name:ident, $type:ty, $class:ident, $feature:literal) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut value: $type) -> $type {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {} */", inout($class) value, options(nostack, preserves_flags)) };
+            value
+        }
+    };
+}
+pin!(pin_256, __m256, ymm_reg, "avx2,fma,f16c");
+pin!(pin_512, __m512, zmm_reg, "avx512f,avx512bw,avx2,fma,f16c");
+
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
 
@@ -49,6 +64,7 @@ impl Vector for Avx2 {
         fn mul_add(self, factor: Self, term: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, term.0)) }
         fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(_mm256_min_ps(self.0, other.0)) }
+        fn pinned(self) -> Self { Self(pin_256(self.0)) }
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
         fn low_bits_as_exponent(self) -> Self {
             Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
@@ -134,6 +150,7 @@ impl Vector for Avx512 {
         fn mul_add(self, factor: Self, term: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, term.0)) }
         fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(_mm512_min_ps(self.0, other.0)) }
+        fn pinned(self) -> Self { Self(pin_512(self.0)) }
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
         fn low_bits_as_exponent(self) -> Self {
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
