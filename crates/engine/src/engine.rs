@@ -121,7 +121,8 @@ impl Engine {
     /// Sets the gradients to their sums over `batches`, and returns each batch's outputs.
     ///
     /// `on_ready` is given each trainable parameter's gradient once, as soon as it is final, in falling order
-    /// of ids. Neighbouring batches of one graph run two at a time, which keeps the device busy.
+    /// of ids. Neighbouring batches of one graph run two at a time, which keeps the device busy,
+    /// unless the activations of one take more than 1 GiB.
     pub fn gradients(
         &mut self,
         batches: &[(GraphId, &Feed<'_>)],

@@ -20,6 +20,7 @@ mod interrupt;
 mod logs;
 mod mil;
 mod output;
+mod plan;
 mod progress;
 mod report;
 mod shape;
@@ -58,6 +59,7 @@ enum Command {
     Chat(generate::chat::Args),
     Export(export::Args),
     Doctor(doctor::Args),
+    Plan(plan::Args),
     Bench(bench::Args),
     Mil(mil::Args),
     Data(data::Args),
@@ -75,6 +77,7 @@ impl Command {
             Self::Eval(args) => eval::run(args),
             Self::Export(args) => export::run(args),
             Self::Doctor(args) => doctor::run(args),
+            Self::Plan(args) => plan::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Mil(args) => mil::run(args),
             Self::Data(args) => data::run(args),

@@ -7,5 +7,6 @@ mod data;
 mod devices;
 mod generate;
 mod mil;
+mod plan;
 mod report;
 mod train;

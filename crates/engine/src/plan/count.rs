@@ -130,7 +130,7 @@ impl Plan {
         });
         let replicas = self.weight_keys().into_iter().map(|key| surface_bytes(key.bytes()));
         let lanes = if self.can_pair() { micro_batches.clamp(1, 2) } else { 1 };
-        let activations = lanes * (self.cpu.arena_bytes() + self.buffers.sizes.iter().sum::<usize>());
+        let activations = lanes * self.lane_bytes();
         let audit =
             self.schedule.kernels.iter().map(|kernel| audit_bytes(&kernel.spec.graph)).max().unwrap_or(0);
         (params.chain(replicas).sum::<usize>() + activations + audit) as u64

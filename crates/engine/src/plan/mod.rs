@@ -25,6 +25,10 @@ pub use predict::Prediction;
 use schedule::{Refusal, Schedule, Scheduler};
 use site::{Sink, Source, Step, WeightKey};
 
+/// A second batch in flight may take this much memory. It is an eighth of the smallest Mac's, and does not
+/// depend on the machine because the order of the gradient sums must not.
+const MAX_PAIRED_BYTES: usize = 1 << 30;
+
 /// What would run where, and what that takes.
 #[derive(Debug)]
 pub struct Plan {
@@ -109,9 +113,16 @@ impl Plan {
             .collect()
     }
 
-    /// Whether two runs gain by overlapping, and neither depends on the other.
+    /// The memory that one run's activations take.
+    fn lane_bytes(&self) -> usize {
+        self.cpu.arena_bytes() + self.buffers.sizes.iter().sum::<usize>()
+    }
+
+    /// Whether two runs gain by overlapping, neither depends on the other, and the second is affordable.
     pub(crate) fn can_pair(&self) -> bool {
-        !self.schedule.sites.is_empty() && self.graph().nodes().iter().all(|node| node.op != Op::Store)
+        !self.schedule.sites.is_empty()
+            && self.lane_bytes() <= MAX_PAIRED_BYTES
+            && self.graph().nodes().iter().all(|node| node.op != Op::Store)
     }
 
     fn assemble(

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use anetrain_graph::{Graph, Node, NodeId, Op, Schema, Unary, ValueId};
 
+use crate::layout::MAX_AXIS;
 use crate::{Options, Place};
 
 /// Compile time grows faster than a program's size (R43); a transformer block has well under this many nodes.
@@ -18,7 +19,7 @@ pub(super) enum Item {
         nodes: Vec<NodeId>,
         label: String,
     },
-    /// One matrix product, tiled, on the `matmul` rung.
+    /// One matrix product, tiled: on the `matmul` rung, or too large for any block (R12).
     Product {
         node: NodeId,
         label: String,
@@ -60,9 +61,11 @@ pub(super) fn place(
     stepped_down: &BTreeSet<String>,
 ) -> Vec<Item> {
     let consumers = graph.consumers();
-    let only_read_by =
-        |value: ValueId, test: fn(&Op) -> bool| consumers[value.0].iter().all(|&n| test(&graph.node(n).op));
+    let only_read_by = |value: ValueId, test: fn(&Op) -> bool| {
+        !consumers[value.0].is_empty() && consumers[value.0].iter().all(|&n| test(&graph.node(n).op))
+    };
     let mut on_ane = vec![false; graph.nodes().len()];
+    let mut tiled = BTreeSet::new();
     for (index, node) in graph.nodes().iter().enumerate() {
         let made_there = |value: &ValueId| on_ane[graph.producer(*value).0];
         // A cheap op joins a program when its operands are there already. One that reads the host's values,
@@ -92,9 +95,14 @@ pub(super) fn place(
             }
             _ => follows,
         };
+        let oversize = |value: &ValueId| graph.shape(*value).iter().any(|&extent| extent > MAX_AXIS);
+        if wanted && matches!(node.op, Op::MatMul { .. }) && node.inputs.iter().any(oversize) {
+            tiled.insert(NodeId(index));
+            continue;
+        }
         on_ane[index] = wanted && can_lower(graph, node) && !unfit.contains(&NodeId(index));
     }
-    let mut items = group(graph, &on_ane);
+    let mut items = group(graph, &on_ane, &tiled);
     label(graph, schema, &mut items);
     items
 }
@@ -131,7 +139,7 @@ pub(super) fn is_product(op: &Op) -> bool {
 }
 
 /// Grows a region until one of its nodes would need host work that itself waits for the region.
-fn group(graph: &Graph, on_ane: &[bool]) -> Vec<Item> {
+fn group(graph: &Graph, on_ane: &[bool], tiled: &BTreeSet<NodeId>) -> Vec<Item> {
     let mut items = Vec::new();
     let (mut region, mut waiting): (Vec<NodeId>, Vec<Item>) = Default::default();
     // For values that depend on the open region: whether the dependence passes through the host.
@@ -158,6 +166,7 @@ fn group(graph: &Graph, on_ane: &[bool]) -> Vec<Item> {
         }
         let item = match node.op {
             Op::HeadLoss | Op::HeadLossGrad => Item::Head { node: id, label: String::new() },
+            _ if tiled.contains(&id) => Item::Product { node: id, label: String::new() },
             _ => Item::Host(id),
         };
         if node.op == Op::Store || node.inputs.iter().any(|v| behind.contains_key(v)) {
@@ -187,7 +196,8 @@ fn label(graph: &Graph, schema: &Schema, items: &mut [Item]) {
         let (name, label) = match item {
             Item::Region { label, .. } => (format!("{module} {pass}"), label),
             Item::Head { label, .. } => ("head".to_owned(), label),
-            Item::Host(_) | Item::Product { .. } => continue,
+            Item::Product { label, .. } => (format!("{module} {pass}, tiled"), label),
+            Item::Host(_) => continue,
         };
         let count = seen.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
         *label = if *count == 1 { name } else { format!("{name} {count}") };

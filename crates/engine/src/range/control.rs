@@ -13,8 +13,9 @@ const TIGHT: f32 = 14.0;
 const OVERFLOWED: f32 = 19.0;
 /// How far below its floor a level may fall before the dispatch is done again.
 const SLACK: f32 = 5.0;
-/// The floor of a tensor that a free input scales: gradients ride high, as under classic loss scaling.
-const SCALED_FLOOR: f32 = 7.0;
+/// The level to which a tensor is drawn if a free input scales it: gradients ride high, as under classic
+/// loss scaling. It is a wish, and gives way to any floor.
+const SCALED_LEVEL: f32 = 8.0;
 /// The floor of a weight. With the slack, what a product flushes as subnormal stays under 1 % of its peak.
 const WEIGHT_FLOOR: f32 = -2.0;
 /// The least fall in penalty for which weights are rewritten.
@@ -27,6 +28,8 @@ pub(crate) struct Watch<'a> {
     /// log2 of the largest true magnitude.
     log2_peak: f32,
     floor: f32,
+    /// Whether it is drawn to [`SCALED_LEVEL`].
+    scaled: bool,
     overflowed: bool,
 }
 
@@ -35,7 +38,7 @@ impl<'a> Watch<'a> {
     pub fn of_input(exponent: &'a Form, peak: f32, weight: bool, knobs: &[i32]) -> Option<Self> {
         let (log2_peak, floor) = (peak.log2(), if weight { WEIGHT_FLOOR } else { 0.0 });
         let overflowed = log2_peak + exponent.value(knobs) as f32 >= 15.0;
-        (peak > 0.0).then_some(Self { exponent, log2_peak, floor, overflowed })
+        (peak > 0.0).then_some(Self { exponent, log2_peak, floor, scaled: false, overflowed })
     }
 
     /// A tensor that the device computed, with its largest `stored` magnitude.
@@ -46,6 +49,7 @@ impl<'a> Watch<'a> {
             exponent,
             log2_peak: level - exponent.value(knobs) as f32,
             floor: 0.0,
+            scaled: false,
             overflowed,
         })
     }
@@ -91,13 +95,12 @@ pub(crate) fn review(
         watches.iter().filter(|w| w.follows(inputs)).map(|w| w.level(knobs)).fold(f32::MIN, f32::max)
     };
 
-    watches.iter_mut().filter(|watch| watch.follows(inputs)).for_each(|watch| watch.floor = SCALED_FLOOR);
+    watches.iter_mut().filter(|watch| watch.follows(inputs)).for_each(|watch| watch.scaled = true);
     let was = highest(&watches, knobs);
     rebalance(&watches, inputs, knobs);
-    let starved = was < SCALED_FLOOR - SLACK && highest(&watches, knobs) > was + SLACK;
+    let starved = was < SCALED_LEVEL - SLACK && highest(&watches, knobs) > was + SLACK;
 
-    let uneasy =
-        |w: &Watch<'_>| w.level(knobs) >= TIGHT || (!w.follows(inputs) && w.level(knobs) < w.floor - SLACK);
+    let uneasy = |w: &Watch<'_>| w.level(knobs) >= TIGHT || w.level(knobs) < w.floor - SLACK;
     if watches.iter().any(uneasy) {
         let mut trial = knobs.to_vec();
         let gain = rebalance(&watches, &[inputs, weights].concat(), &mut trial);
@@ -115,7 +118,7 @@ pub(crate) fn review(
 
 /// Descends on the squared distance of each level from its band, one or two knobs at a time, and returns by
 /// how much that fell.
-pub(crate) fn rebalance(watches: &[Watch<'_>], free: &[usize], knobs: &mut [i32]) -> f32 {
+fn rebalance(watches: &[Watch<'_>], free: &[usize], knobs: &mut [i32]) -> f32 {
     let singles: Vec<(usize, i32)> = free.iter().flat_map(|&knob| [(knob, -1), (knob, 1)]).collect();
     let mut moves: Vec<Vec<(usize, i32)>> = singles.iter().map(|&turn| vec![turn]).collect();
     for &first in &singles {
@@ -125,10 +128,13 @@ pub(crate) fn rebalance(watches: &[Watch<'_>], free: &[usize], knobs: &mut [i32]
         let of = |watch: &Watch<'_>| {
             let shift: i32 = turns.iter().map(|&(knob, by)| watch.exponent.coefficient(knob) * by).sum();
             let level = watch.level(knobs) + shift as f32;
-            100.0 * (level - CEILING).max(0.0).powi(2) + (watch.floor - level).max(0.0).powi(2)
+            let wish = if watch.scaled { (SCALED_LEVEL - level).max(0.0) } else { 0.0 };
+            100.0 * (level - CEILING).max(0.0).powi(2)
+                + (watch.floor - level).max(0.0).powi(2)
+                + 0.05 * wish.powi(2)
         };
         // The small cost of each turn leaves alone the knobs that make no difference.
-        watches.iter().map(of).sum::<f32>() + 0.25 * turns.len() as f32
+        watches.iter().map(of).sum::<f32>() + 0.1 * turns.len() as f32
     };
     let start = penalty(&[], knobs);
     loop {

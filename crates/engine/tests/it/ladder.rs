@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anetrain_ane::driver::{Driver, Executable, Memory, Request};
 use anetrain_ane::{Chip, Device, DeviceInfo, Port, Profile, Result, Simulator};
-use anetrain_engine::{Engine, Error, Options};
+use anetrain_engine::{Engine, Error, Options, Plan};
 use anetrain_graph::Activations::Keep;
 
 use crate::common::*;
@@ -61,12 +61,16 @@ fn a_required_device_with_nothing_on_it_is_an_error() {
 }
 
 #[test]
-fn a_block_past_the_size_rules_becomes_tiled_products() {
-    let net = Net { layers: 1, ffn: 16_500, width: 8, ..SMALL };
+fn a_program_that_breaks_a_rule_never_reaches_the_device() {
+    let (net, params) = (Net { layers: 1, ..SMALL }, Net { layers: 1, ..SMALL }.params());
+    // Lanes are padded to 64 tokens, which takes these past the longest axis of an M1.
+    let graph = net.loss(&params, 400, 40, Some(Keep));
+    let plan = |chip| Plan::new(&graph, params.schema(), Some(chip), &Options::default()).unwrap();
     assert_told(
-        &net.check(simulator(&[]), Options::default(), (1, 6), Keep).1,
-        &["`mlp forward` steps down to the matmul rung", "(R12)", "100.0 %"],
+        &plan(Chip::M1).stepped_down()[0],
+        &["`attention forward` steps down to the matmul rung", "(R12)"],
     );
+    assert_eq!(plan(Chip::M4).stepped_down(), [""; 0]);
 }
 
 #[test]

@@ -62,6 +62,12 @@ fn a_head_wider_than_an_axis_is_tiled() {
 }
 
 #[test]
+fn a_product_wider_than_an_axis_is_tiled() {
+    let net = Net { layers: 1, ffn: 16_500, width: 8, ..SMALL };
+    assert_eq!(net.check(simulator(&[]), Options::default(), (1, 6), Keep).1, "");
+}
+
+#[test]
 fn int8_projections_match() {
     for net in [Net { int8: true, ..SMALL }, Net { int8: true, bias: true, head_norm: true, ..SMALL }] {
         let mut engine = Engine::new(net.params(), Some(simulator(&[])), Options::default());

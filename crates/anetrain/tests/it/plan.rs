@@ -1,0 +1,116 @@
+//! `plan`, on models far too large to run here.
+
+use std::fs;
+
+use anetrain_mil::{Chip, Program, Severity, check};
+use serde_json::Value;
+
+use crate::common::anetrain;
+
+fn plan(dir: &tempfile::TempDir, flags: &str) -> Value {
+    anetrain(dir, &Vec::from_iter(["plan", "--json"].into_iter().chain(flags.split_whitespace()))).json()
+}
+
+fn number(plan: &Value, field: &str) -> f64 {
+    plan[field].as_f64().unwrap_or_else(|| panic!("{field} in {plan}"))
+}
+
+fn write_config(dir: &tempfile::TempDir, name: &str, layers: usize) {
+    let config = serde_json::json!({
+        "model_type": "llama", "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": layers,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 32000, "max_position_embeddings": 2048,
+    });
+    fs::create_dir(dir.path().join(name)).unwrap();
+    fs::write(dir.path().join(name).join("config.json"), config.to_string()).unwrap();
+}
+
+#[test]
+fn nearly_all_work_goes_to_the_ane_in_few_dispatches() {
+    let dir = tempfile::tempdir().unwrap();
+    let stories = plan(&dir, "--model stories110m --batch-size 4 --seq-len 256 --chip m4");
+    assert_eq!(stories["tokens_per_step"], 1024);
+    assert!(
+        number(&stories, "ane_flop_share") >= 0.9
+            && number(&stories, "dispatches_per_step") <= 80.0
+            && number(&stories, "programs") <= 16.0
+    );
+    let speeds = ["predicted_tokens_per_s_low", "predicted_tokens_per_s", "predicted_tokens_per_s_high"]
+        .map(|field| number(&stories, field));
+    assert!(speeds[0] > 0.0 && speeds.is_sorted(), "{speeds:?}");
+    // Six FLOPs for each parameter and token, and attention's share on top.
+    assert!((1.0..1.05).contains(&(number(&stories, "flops_per_step") / (6.0 * 109.5e6 * 1024.0))));
+
+    let qwen = plan(&dir, "--model qwen3-0.6b --lora --seq-len 1024");
+    assert!(number(&qwen, "ane_flop_share") >= 0.9 && number(&qwen, "memory_bytes") <= 5e9, "{qwen}");
+}
+
+#[test]
+fn every_program_of_real_models_passes_the_checker_on_every_chip() {
+    let dir = tempfile::tempdir().unwrap();
+    write_config(&dir, "wide", 22);
+    for (model, length) in [
+        ("stories110m", 256),
+        ("stories110m", 2048),
+        ("qwen3-0.6b", 256),
+        ("qwen3-0.6b", 2048),
+        ("wide", 512),
+    ] {
+        let folder = format!("{model}-{length}");
+        let plan = plan(&dir, &format!("--model {model} --seq-len {length} --emit {folder}"));
+        assert_eq!(
+            (&plan["stepped_down"], number(&plan, "ane_flop_share")),
+            (&Value::Array(Vec::new()), 1.0)
+        );
+        let files: Vec<_> =
+            fs::read_dir(dir.path().join(folder)).unwrap().map(|entry| entry.unwrap().path()).collect();
+        assert_eq!(files.len() as f64, number(&plan, "programs"));
+        for file in files {
+            let program: Program = fs::read_to_string(&file).unwrap().parse().unwrap();
+            for found in Chip::ALL.into_iter().flat_map(|chip| check(&program, chip)) {
+                assert!(
+                    !found.is_error()
+                        && (found.severity != Severity::Unproven
+                            || found.rule.is_some_and(|rule| rule.number == 18)),
+                    "{}: {found}",
+                    file.display()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn programs_do_not_grow_with_depth() {
+    let dir = tempfile::tempdir().unwrap();
+    let programs = [2, 40].map(|layers| {
+        write_config(&dir, &format!("deep{layers}"), layers);
+        number(&plan(&dir, &format!("--model deep{layers} --seq-len 128")), "programs")
+    });
+    assert_eq!(programs[0], programs[1]);
+}
+
+#[test]
+fn memory_on_the_cpu_grows_no_faster_than_the_length() {
+    let dir = tempfile::tempdir().unwrap();
+    let [short, middle, long] = [256, 1408, 2560].map(|length| {
+        number(
+            &plan(&dir, &format!("--model stories15m --device cpu --batch-size 1 --seq-len {length}")),
+            "memory_bytes",
+        )
+    });
+    assert!(long - middle <= 1.1 * (middle - short), "{short} {middle} {long}");
+}
+
+#[test]
+fn the_text_labels_its_figures_and_no_flag_is_ignored() {
+    let dir = tempfile::tempdir().unwrap();
+    let text = anetrain(&dir, &["plan", "--model", "tiny", "--chip", "m4"]).ok().stdout;
+    for phrase in ["(counted)", "on an M4", "(predicted, not measured)", "bottleneck", "mlp backward"] {
+        assert!(text.contains(phrase), "{text}");
+    }
+    anetrain(&dir, &["plan", "--model", "tiny", "--device", "cpu", "--emit", "out"])
+        .fails(2, "--device cpu has none");
+    fs::write(dir.path().join("file"), "").unwrap();
+    anetrain(&dir, &["plan", "--model", "tiny", "--emit", "file"])
+        .fails(1, "cannot write the programs to file");
+}
