@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use half::f16;
 
-use super::{BLOCK, Numerics, Rounding, TASK, View, split};
+use super::isa::{LANES, Line, Simd, with_simd};
+use super::{Numerics, Rounder, Rounding, TASK, View, enter, read_some, split, write_some};
 
 /// A function of two tensors. Comparisons give 0 or 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,34 +28,101 @@ pub enum Binary {
 impl Binary {
     pub fn run(self, numerics: Numerics, views: &[View; 2], x: &[f16], y: &[f16], to: &mut [f16]) {
         split(to, TASK, |start, to| {
-            let (mut left, mut right) = ([0.0; BLOCK], [0.0; BLOCK]);
-            for (start, to) in (start..).step_by(BLOCK).zip(to.chunks_mut(BLOCK)) {
-                let (left, right) = (&mut left[..to.len()], &mut right[..to.len()]);
-                views[0].load(numerics, x, start, left);
-                views[1].load(numerics, y, start, right);
-                self.apply(numerics, left, right);
-                numerics.store(left, to);
-            }
+            let pass = Pass { rounder: numerics.rounder(), views, sources: [x, y], start };
+            with_simd!(numerics.isa, |simd| match self {
+                Self::Add => pass.run(
+                    simd,
+                    to,
+                    #[inline(always)]
+                    |x, y| simd.add(x, y)
+                ),
+                Self::Sub => pass.run(
+                    simd,
+                    to,
+                    #[inline(always)]
+                    |x, y| simd.sub(x, y)
+                ),
+                Self::Mul => pass.run(
+                    simd,
+                    to,
+                    #[inline(always)]
+                    |x, y| simd.mul(x, y)
+                ),
+                _ => pass.run(
+                    simd,
+                    to,
+                    #[inline(always)]
+                    |x, y| { simd.load(self.by_lane(numerics.rounding, simd.unload(x), simd.unload(y))) }
+                ),
+            });
         });
     }
 
-    fn apply(self, numerics: Numerics, left: &mut [f32], right: &[f32]) {
-        match self {
-            Self::Add => numerics.combine(left, right, |x, y| x + y),
-            Self::Sub => numerics.combine(left, right, |x, y| x - y),
-            Self::Mul => numerics.combine(left, right, |x, y| x * y),
-            Self::Div => numerics.combine(left, right, |x, y| x / y),
-            Self::Pow => numerics.combine(left, right, |x, y| f64::from(x).powf(y.into()) as f32),
-            Self::Max => numerics.combine(left, right, f32::max),
-            Self::Min => numerics.combine(left, right, f32::min),
-            Self::Less => numerics.combine(left, right, |x, y| f32::from(x < y)),
-            Self::LessEqual => numerics.combine(left, right, |x, y| f32::from(x <= y)),
-            Self::Equal => numerics.combine(left, right, |x, y| f32::from(x == y)),
-            Self::NotEqual => numerics.combine(left, right, |x, y| f32::from(x != y)),
-            Self::RoundedDiv => match numerics.rounding {
-                Rounding::TiesAway => numerics.combine(left, right, |x, y| (x / y).round()),
-                Rounding::TiesEven => numerics.combine(left, right, |x, y| (x / y).round_ties_even()),
-            },
+    #[inline(always)]
+    fn by_lane(self, rounding: Rounding, x: Line, y: Line) -> Line {
+        #[inline(always)]
+        fn each(mut x: Line, y: Line, function: impl Fn(f32, f32) -> f32) -> Line {
+            // Adding zero takes the sign off a zero.
+            x.iter_mut().zip(y).for_each(|(x, y)| *x = function(*x + 0.0, y + 0.0));
+            x
+        }
+        match (self, rounding) {
+            (Self::Add, _) => each(x, y, |x, y| x + y),
+            (Self::Sub, _) => each(x, y, |x, y| x - y),
+            (Self::Mul, _) => each(x, y, |x, y| x * y),
+            (Self::Div, _) => each(x, y, |x, y| x / y),
+            (Self::Pow, _) => each(x, y, |x, y| f64::from(x).powf(y.into()) as f32),
+            (Self::Max, _) => each(x, y, f32::max),
+            (Self::Min, _) => each(x, y, f32::min),
+            (Self::Less, _) => each(x, y, |x, y| f32::from(x < y)),
+            (Self::LessEqual, _) => each(x, y, |x, y| f32::from(x <= y)),
+            (Self::Equal, _) => each(x, y, |x, y| f32::from(x == y)),
+            (Self::NotEqual, _) => each(x, y, |x, y| f32::from(x != y)),
+            (Self::RoundedDiv, Rounding::TiesAway) => each(x, y, |x, y| (x / y).round()),
+            (Self::RoundedDiv, Rounding::TiesEven) => each(x, y, |x, y| (x / y).round_ties_even()),
+        }
+    }
+}
+
+/// A walk over two broadcast operands, from the result's element `start` on.
+struct Pass<'a> {
+    rounder: Rounder,
+    views: &'a [View; 2],
+    sources: [&'a [f16]; 2],
+    start: usize,
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(
+        &self,
+        simd: S,
+        mut to: &mut [f16],
+        function: impl Fn(S::Vector, S::Vector) -> S::Vector,
+    ) {
+        let (rounder, [mut left, mut right]) =
+            (self.rounder, self.views.each_ref().map(|view| view.cursor(self.start)));
+        let (x_step, y_step) = (self.views[0].step() as usize, self.views[1].step() as usize);
+        while !to.is_empty() {
+            let (run, rest) = to.split_at_mut(left.room().min(right.room()).min(to.len()));
+            let (x, y) =
+                (&self.sources[0][left.take(run.len())..], &self.sources[1][right.take(run.len())..]);
+            // An operand that stays put is read again and again from a vector of its copies.
+            let (xs, ys) = ([x[0]; LANES], [y[0]; LANES]);
+            let (x, y) = (if x_step == 0 { &xs[..] } else { x }, if y_step == 0 { &ys[..] } else { y });
+            let (whole, tail) = run.as_chunks_mut::<LANES>();
+            let (x_lines, y_lines, count) = (x.as_chunks().0, y.as_chunks().0, whole.len());
+            let (mut x_at, mut y_at) = (0usize, 0usize);
+            for to in whole {
+                *to = rounder.round(simd, function(enter(simd, x_lines[x_at]), enter(simd, y_lines[y_at])));
+                (x_at, y_at) = (x_at.wrapping_add(x_step), y_at.wrapping_add(y_step));
+            }
+            if !tail.is_empty() {
+                let (x, y) =
+                    (read_some(&x[count * LANES * x_step..]), read_some(&y[count * LANES * y_step..]));
+                write_some(tail, rounder.round(simd, function(enter(simd, x), enter(simd, y))));
+            }
+            to = rest;
         }
     }
 }
@@ -69,7 +137,7 @@ impl Table {
         let mut values = vec![0.0; halves.len()];
         numerics.load(&halves, &mut values);
         values.iter_mut().for_each(|x| *x = function(f64::from(*x)) as f32);
-        numerics.store(&mut values, &mut halves);
+        numerics.store(&values, &mut halves);
         Self(halves.into())
     }
 

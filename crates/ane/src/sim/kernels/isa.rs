@@ -1,92 +1,121 @@
-//! The few loops that need a CPU's own instructions. Every instruction set gives the same bits.
+//! Vectors of 16 floats on each instruction set. Every one gives the same bits.
+
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::*;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
 
 use half::f16;
 
-/// Rows of a product that [`Isa::tile`] computes at once.
-pub const TILE_ROWS: usize = 8;
-/// Columns of a product that [`Isa::tile`] computes at once.
-pub const TILE_COLUMNS: usize = 32;
-/// The running sums of one tile.
-pub type Tile = [[f32; TILE_COLUMNS]; TILE_ROWS];
+/// The floats in a vector. It is the same everywhere, so that nothing depends on the width of a register.
+pub const LANES: usize = 16;
+/// A vector in memory.
+pub type Line = [f32; LANES];
 
-/// An instruction set that this CPU has; there is no other way to make one.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa(Kind);
+/// An instruction set. A value of it is proof that this CPU has it.
+///
+/// Code that is generic over it must be `#[inline(always)]` all the way up to [`with_simd`].
+pub trait Simd: Copy {
+    type Vector: Copy;
+    /// Whether a vector is one register, of which there are 32.
+    const IS_WIDE: bool;
 
+    /// Runs `work` with these instructions enabled.
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R;
+    fn splat(self, value: f32) -> Self::Vector;
+    fn load(self, line: Line) -> Self::Vector;
+    fn unload(self, x: Self::Vector) -> Line;
+    fn widen(self, halves: [f16; LANES]) -> Self::Vector;
+    /// Rounds with ties to even.
+    fn narrow(self, x: Self::Vector) -> [f16; LANES];
+    fn add(self, x: Self::Vector, y: Self::Vector) -> Self::Vector;
+    fn sub(self, x: Self::Vector, y: Self::Vector) -> Self::Vector;
+    fn mul(self, x: Self::Vector, y: Self::Vector) -> Self::Vector;
+    /// `x * y + z`, rounded once.
+    fn mul_add(self, x: Self::Vector, y: Self::Vector, z: Self::Vector) -> Self::Vector;
+    fn abs(self, x: Self::Vector) -> Self::Vector;
+    /// The bits of both.
+    fn or(self, x: Self::Vector, y: Self::Vector) -> Self::Vector;
+    /// `yes` where `x < y`, and else `no`.
+    fn if_less(self, x: Self::Vector, y: Self::Vector, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
+}
+
+/// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
-enum Kind {
-    Portable,
+pub enum Isa {
+    Portable(Portable),
     #[cfg(target_arch = "x86_64")]
-    Avx2,
+    Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512,
+    Avx512(Avx512),
     #[cfg(target_arch = "aarch64")]
-    Neon,
+    Neon(Neon),
 }
 
-/// Calls a function of the module for `$isa`.
-macro_rules! dispatch {
-    ($isa:expr, $function:ident($($argument:expr),*)) => {
-        match $isa.0 {
-            Kind::Portable => portable::$function($($argument),*),
-            // SAFETY: `Isa::available` saw the module's features on this CPU.
+/// `with_simd!(isa, |simd| work)` compiles `work` for each instruction set, and runs it for `isa`.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $work:expr) => {{
+        use $crate::sim::kernels::isa::{Isa, Simd};
+        match $isa {
+            Isa::Portable($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $work,
+            ),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => unsafe { avx2::$function($($argument),*) },
-            // SAFETY: as above.
+            Isa::Avx2($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $work,
+            ),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => unsafe { avx512::$function($($argument),*) },
-            // SAFETY: every aarch64 target has NEON.
+            Isa::Avx512($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $work,
+            ),
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon => unsafe { neon::$function($($argument),*) },
+            Isa::Neon($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $work,
+            ),
         }
-    };
+    }};
 }
+pub(super) use with_simd;
 
 impl Isa {
     /// All that this CPU has, slowest first.
     pub fn available() -> Vec<Self> {
-        let mut found = vec![Self(Kind::Portable)];
+        let mut found = vec![Self::Portable(Portable(()))];
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c")
         {
-            found.push(Self(Kind::Avx2));
-            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-                found.push(Self(Kind::Avx512));
+            found.push(Self::Avx2(Avx2(())));
+            if is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+            {
+                found.push(Self::Avx512(Avx512(())));
             }
         }
         #[cfg(target_arch = "aarch64")]
-        found.push(Self(Kind::Neon));
+        found.push(Self::Neon(Neon(())));
         found
     }
 
     /// The fastest that this CPU has.
     pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self(Kind::Portable))
+        Self::available().pop().unwrap_or(Self::Portable(Portable(())))
     }
 
     /// Runs plain loops vectorised for this instruction set. Mark the closure `#[inline(always)]`.
     #[inline(always)]
     pub fn vectorised<R>(self, loops: impl FnOnce() -> R) -> R {
-        dispatch!(self, vectorised(loops))
-    }
-
-    /// Converts fp16 to f32.
-    pub fn widen(self, from: &[f16], to: &mut [f32]) {
-        assert_eq!(from.len(), to.len());
-        dispatch!(self, widen(from, to));
-    }
-
-    /// Converts f32 to fp16, with ties to even.
-    pub fn narrow(self, from: &[f32], to: &mut [f16]) {
-        assert_eq!(from.len(), to.len());
-        dispatch!(self, narrow(from, to));
-    }
-
-    /// `sums[i][j] += a[k][i] * b[k][j]` for each `k` in order, as fused operations.
-    pub fn tile(self, a: &[[f32; TILE_ROWS]], b: &[[f32; TILE_COLUMNS]], sums: &mut Tile) {
-        dispatch!(self, tile(a, b, sums));
+        with_simd!(self, |_simd| loops())
     }
 }
 
@@ -96,15 +125,21 @@ impl Isa {
 /// The type has no padding, and every bit pattern is a value of it.
 unsafe trait Bits: Copy {}
 
-// SAFETY: every bit pattern is a float.
-unsafe impl Bits for f32 {}
-// SAFETY: as above.
-unsafe impl Bits for f16 {}
 // SAFETY: arrays have no padding.
 unsafe impl<T: Bits, const N: usize> Bits for [T; N] {}
-// SAFETY: a register of integers is as many plain bits as its lanes.
+
+macro_rules! plain_bits {
+    ($($type:ty),*) => {$(
+        // SAFETY: every bit pattern is a number, or a register of numbers.
+        unsafe impl Bits for $type {}
+    )*};
+}
+
+plain_bits!(f32, f16);
+#[cfg(target_arch = "x86_64")]
+plain_bits!(__m128i, __m256i, __m256, __m512);
 #[cfg(target_arch = "aarch64")]
-unsafe impl Bits for std::arch::aarch64::uint16x8_t {}
+plain_bits!(uint16x4_t, uint16x8_t, float32x4_t);
 
 #[inline(always)]
 fn cast<A: Bits, B: Bits>(from: A) -> B {
@@ -113,113 +148,134 @@ fn cast<A: Bits, B: Bits>(from: A) -> B {
     unsafe { std::mem::transmute_copy(&from) }
 }
 
-mod portable {
-    use super::{TILE_COLUMNS, TILE_ROWS, Tile, f16};
-
-    pub fn vectorised<R>(loops: impl FnOnce() -> R) -> R {
-        loops()
-    }
-
-    pub fn widen(from: &[f16], to: &mut [f32]) {
-        to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f32());
-    }
-
-    pub fn narrow(from: &[f32], to: &mut [f16]) {
-        to.iter_mut().zip(from).for_each(|(to, from)| *to = f16::from_f32(*from));
-    }
-
-    pub fn tile(a: &[[f32; TILE_ROWS]], b: &[[f32; TILE_COLUMNS]], sums: &mut Tile) {
-        for (a, b) in a.iter().zip(b) {
-            for (row, a) in sums.iter_mut().zip(a) {
-                row.iter_mut().zip(b).for_each(|(sum, b)| *sum = a.mul_add(*b, *sum));
-            }
-        }
-    }
-}
-
-/// Writes one instruction set's module. Registers hold `rows` by `vectors` sums of a tile at a time.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+/// Implements [`Simd`] from what each operation does to one register, of which a vector takes `$count`.
 macro_rules! instruction_set {
-    ($name:ident, $arch:ident, $features:literal, $floats:ty, $halves:ty, lanes: $lanes:literal, rows: $rows:literal,
-     vectors: $vectors:literal, splat: $splat:expr, fused: $fused:expr, widen: $widen:expr, narrow: $narrow:expr) => {
-        mod $name {
-            use std::arch::$arch::*;
+    ($name:ident $(enabling $features:literal)?: $count:literal x $floats:ty, $halves:ty;
+     widen($half:ident) = $widen:expr; narrow($float:ident) = $narrow:expr;
+     $($method:ident($($operand:ident),*) = $body:expr;)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub struct $name(());
 
-            use super::{Bits, TILE_COLUMNS, TILE_ROWS, Tile, cast, f16, portable};
+        #[allow(unused_unsafe, clippy::needless_range_loop, reason = "a closure would lose the instruction set")]
+        impl Simd for $name {
+            type Vector = [$floats; $count];
+            const IS_WIDE: bool = $count == 1;
 
-            // SAFETY: a register of floats is as many plain bits as its lanes.
-            unsafe impl Bits for $floats {}
-            // SAFETY: likewise for a register of integers.
-            unsafe impl Bits for $halves {}
-
-            #[target_feature(enable = $features)]
-            pub fn vectorised<R>(loops: impl FnOnce() -> R) -> R {
-                loops()
-            }
-
-            #[target_feature(enable = $features)]
-            pub fn widen(from: &[f16], to: &mut [f32]) {
-                let ((from, from_rest), (to, to_rest)) =
-                    (from.as_chunks::<$lanes>(), to.as_chunks_mut::<$lanes>());
-                for (to, from) in to.iter_mut().zip(from) {
-                    *to = cast($widen(cast(*from)));
+            #[inline(always)]
+            fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+                $(#[target_feature(enable = $features)])?
+                fn enabled<R>(work: impl FnOnce() -> R) -> R {
+                    work()
                 }
-                portable::widen(from_rest, to_rest);
+                // SAFETY: `self` exists only on a CPU with these features.
+                unsafe { enabled(work) }
             }
 
-            #[target_feature(enable = $features)]
-            pub fn narrow(from: &[f32], to: &mut [f16]) {
-                let ((from, from_rest), (to, to_rest)) =
-                    (from.as_chunks::<$lanes>(), to.as_chunks_mut::<$lanes>());
-                for (to, from) in to.iter_mut().zip(from) {
-                    *to = cast($narrow(cast(*from)));
-                }
-                portable::narrow(from_rest, to_rest);
+            #[inline(always)]
+            fn splat(self, value: f32) -> Self::Vector {
+                cast([value; LANES])
             }
 
-            #[target_feature(enable = $features)]
-            pub fn tile(a: &[[f32; TILE_ROWS]], b: &[[f32; TILE_COLUMNS]], sums: &mut Tile) {
-                for top in (0..TILE_ROWS).step_by($rows) {
-                    for left in (0..TILE_COLUMNS / $lanes).step_by($vectors) {
-                        let mut held = [[$splat(0.0); $vectors]; $rows];
-                        for (held, row) in held.iter_mut().zip(&sums[top..]) {
-                            for (held, sum) in held.iter_mut().zip(&row.as_chunks::<$lanes>().0[left..]) {
-                                *held = cast(*sum);
-                            }
-                        }
-                        for (a, b) in a.iter().zip(b) {
-                            let (a, b) = (&a[top..][..$rows], &b.as_chunks::<$lanes>().0[left..][..$vectors]);
-                            for (held, a) in held.iter_mut().zip(a) {
-                                for (held, b) in held.iter_mut().zip(b) {
-                                    *held = $fused($splat(*a), cast(*b), *held);
-                                }
-                            }
-                        }
-                        for (held, row) in held.iter().zip(&mut sums[top..]) {
-                            for (held, sum) in held.iter().zip(&mut row.as_chunks_mut::<$lanes>().0[left..]) {
-                                *sum = cast(*held);
-                            }
-                        }
-                    }
-                }
+            #[inline(always)]
+            fn load(self, line: Line) -> Self::Vector {
+                cast(line)
             }
+
+            #[inline(always)]
+            fn unload(self, x: Self::Vector) -> Line {
+                cast(x)
+            }
+
+            #[inline(always)]
+            fn widen(self, halves: [f16; LANES]) -> Self::Vector {
+                let (halves, mut result): ([$halves; $count], _) = (cast(halves), self.splat(0.0));
+                for index in 0..$count {
+                    let $half = halves[index];
+                    // SAFETY: as in `enable`.
+                    result[index] = unsafe { $widen };
+                }
+                result
+            }
+
+            #[inline(always)]
+            fn narrow(self, x: Self::Vector) -> [f16; LANES] {
+                let mut result: [$halves; $count] = cast([f16::ZERO; LANES]);
+                for index in 0..$count {
+                    let $float = x[index];
+                    // SAFETY: as in `enable`.
+                    result[index] = unsafe { $narrow };
+                }
+                cast(result)
+            }
+
+            $(#[inline(always)]
+            fn $method(self, $($operand: Self::Vector),*) -> Self::Vector {
+                let mut result = self.splat(0.0);
+                for index in 0..$count {
+                    $(let $operand = $operand[index];)*
+                    // SAFETY: as in `enable`.
+                    result[index] = unsafe { $body };
+                }
+                result
+            })*
         }
     };
 }
 
-#[cfg(target_arch = "x86_64")]
-instruction_set!(avx2, x86_64, "avx2,fma,f16c", __m256, __m128i, lanes: 8, rows: 4, vectors: 2, splat: _mm256_set1_ps,
-    fused: _mm256_fmadd_ps, widen: _mm256_cvtph_ps, narrow: _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>);
+instruction_set! {
+    Portable: 16 x f32, f16;
+    widen(x) = x.to_f32();
+    narrow(x) = f16::from_f32(x);
+    add(x, y) = x + y;
+    sub(x, y) = x - y;
+    mul(x, y) = x * y;
+    mul_add(x, y, z) = x.mul_add(y, z);
+    abs(x) = x.abs();
+    or(x, y) = f32::from_bits(x.to_bits() | y.to_bits());
+    if_less(x, y, yes, no) = if x < y { yes } else { no };
+}
 
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx512, x86_64, "avx512f,avx512bw", __m512, __m256i, lanes: 16, rows: 8, vectors: 2, splat: _mm512_set1_ps,
-    fused: _mm512_fmadd_ps, widen: _mm512_cvtph_ps, narrow: _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>);
+instruction_set! {
+    Avx2 enabling "avx2,fma,f16c": 2 x __m256, __m128i;
+    widen(x) = _mm256_cvtph_ps(x);
+    narrow(x) = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
+    add(x, y) = _mm256_add_ps(x, y);
+    sub(x, y) = _mm256_sub_ps(x, y);
+    mul(x, y) = _mm256_mul_ps(x, y);
+    mul_add(x, y, z) = _mm256_fmadd_ps(x, y, z);
+    abs(x) = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
+    or(x, y) = _mm256_or_ps(x, y);
+    if_less(x, y, yes, no) = _mm256_blendv_ps(no, yes, _mm256_cmp_ps::<_CMP_LT_OQ>(x, y));
+}
+
+#[cfg(target_arch = "x86_64")]
+instruction_set! {
+    Avx512 enabling "avx512f,avx512bw,avx512dq": 1 x __m512, __m256i;
+    widen(x) = _mm512_cvtph_ps(x);
+    narrow(x) = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x);
+    add(x, y) = _mm512_add_ps(x, y);
+    sub(x, y) = _mm512_sub_ps(x, y);
+    mul(x, y) = _mm512_mul_ps(x, y);
+    mul_add(x, y, z) = _mm512_fmadd_ps(x, y, z);
+    abs(x) = _mm512_abs_ps(x);
+    or(x, y) = _mm512_or_ps(x, y);
+    if_less(x, y, yes, no) = _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(x, y), no, yes);
+}
 
 #[cfg(target_arch = "aarch64")]
-instruction_set!(neon, aarch64, "neon", float32x4_t, uint16x4_t, lanes: 4, rows: 4, vectors: 4, splat: vdupq_n_f32,
-    fused: (|a, b, sum| vfmaq_f32(sum, a, b)),
-    widen: (|bits| vcvt_f32_f16(vreinterpret_f16_u16(bits))),
-    narrow: (|values| vreinterpret_u16_f16(vcvt_f16_f32(values))));
+instruction_set! {
+    Neon enabling "neon": 4 x float32x4_t, uint16x4_t;
+    widen(x) = vcvt_f32_f16(vreinterpret_f16_u16(x));
+    narrow(x) = vreinterpret_u16_f16(vcvt_f16_f32(x));
+    add(x, y) = vaddq_f32(x, y);
+    sub(x, y) = vsubq_f32(x, y);
+    mul(x, y) = vmulq_f32(x, y);
+    mul_add(x, y, z) = vfmaq_f32(z, x, y);
+    abs(x) = vabsq_f32(x);
+    or(x, y) = vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_f32(x), vreinterpretq_u32_f32(y)));
+    if_less(x, y, yes, no) = vbslq_f32(vcltq_f32(x, y), yes, no);
+}
 
 /// Transposes a square of 8 by 8 values, with the instructions that every CPU of the architecture has.
 #[inline(always)]
@@ -237,16 +293,10 @@ pub fn transpose_square(rows: [[f16; 8]; 8]) -> [[f16; 8]; 8] {
 fn interleave(a: [f16; 8], b: [f16; 8]) -> [[f16; 8]; 2] {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE2.
-    return cast(unsafe {
-        use std::arch::x86_64::{_mm_unpackhi_epi16, _mm_unpacklo_epi16};
-        [_mm_unpacklo_epi16(cast(a), cast(b)), _mm_unpackhi_epi16(cast(a), cast(b))]
-    });
+    return cast(unsafe { [_mm_unpacklo_epi16(cast(a), cast(b)), _mm_unpackhi_epi16(cast(a), cast(b))] });
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every aarch64 target has NEON.
-    return cast(unsafe {
-        use std::arch::aarch64::{vzip1q_u16, vzip2q_u16};
-        [vzip1q_u16(cast(a), cast(b)), vzip2q_u16(cast(a), cast(b))]
-    });
+    return cast(unsafe { [vzip1q_u16(cast(a), cast(b)), vzip2q_u16(cast(a), cast(b))] });
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     return cast(std::array::from_fn::<f16, 16, _>(|i| [a, b][i % 2][i / 2]));
 }

@@ -9,12 +9,18 @@ use std::ops::Range;
 use half::f16;
 use rayon::prelude::*;
 
-use super::isa::{TILE_COLUMNS, TILE_ROWS, Tile};
+use super::isa::{LANES, Line, Simd, with_simd};
 use super::view::transpose;
-use super::{BLOCK, Numerics, View, entering};
+use super::{Numerics, Rounder, View, enter, read_some, write_some};
 
 /// Rows and columns of the result that one task computes, and terms that it packs at a time.
 const SPAN: usize = 256;
+/// The most rows and columns of the result that are held in registers.
+const TILE_ROWS: usize = 8;
+const TILE_COLUMNS: usize = 2 * LANES;
+/// The lines of a packed panel and of a packed row. The spare one keeps them out of each other's cache sets.
+const PANEL: usize = SPAN + 1;
+const ROW: usize = SPAN / LANES + 1;
 /// The fewest multiply-adds worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 21;
 /// The factors of the left and right operands, whose product is 2^(128 - 15).
@@ -47,15 +53,23 @@ struct Task<'a> {
     lines: Vec<&'a mut [f16]>,
 }
 
-#[derive(Default)]
+/// Up to [`SPAN`] terms of 16 lanes.
+type Panel = [Line; PANEL];
+
+/// What a task works in. Spare lanes hold leftovers, whose sums are dropped.
+#[repr(C, align(64))]
 struct Scratch {
-    staged: Vec<f16>,
-    panels: [Vec<f32>; 2],
-    sums: Vec<f32>,
+    /// The left operand as it is stored, so that it is never transposed: in rows of terms, or in panels.
+    left: [[Line; ROW]; SPAN],
+    right: [Panel; SPAN / LANES],
+    /// The sums over earlier terms, tile after tile.
+    sums: [Line; SPAN * SPAN / LANES],
+    turned: [[f16; LANES]; SPAN],
 }
 
 thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
+    // SAFETY: it is made of floats, for which zero bits are a value. It is too large to be built on the stack.
+    static SCRATCH: RefCell<Box<Scratch>> = RefCell::new(unsafe { Box::new_zeroed().assume_init() });
 }
 
 impl Matmul {
@@ -95,111 +109,195 @@ impl Matmul {
         tasks
     }
 
-    fn compute(&self, numerics: Numerics, [x, y]: [&[f16]; 2], mut task: Task<'_>, scratch: &mut Scratch) {
-        let Scratch { staged, panels: [left, right], sums } = scratch;
+    fn compute<'a>(
+        &self,
+        numerics: Numerics,
+        [x, y]: [&'a [f16]; 2],
+        mut task: Task<'_>,
+        scratch: &mut Scratch,
+    ) {
         let scales = if numerics.products_overflow { OVERFLOW_SCALES } else { [1.0; 2] };
-        let across = task.columns.len().div_ceil(TILE_COLUMNS);
-        let sums = aligned(sums, task.rows.len().div_ceil(TILE_ROWS) * across * TILE_ROWS * TILE_COLUMNS);
-        sums.fill(0.0);
-        let sums: &mut [Tile] = sums.as_chunks_mut().0.as_chunks_mut().0;
+        let largest_zero =
+            if numerics.flushes_subnormals { f16::MIN_POSITIVE.to_f32().next_down() } else { 0.0 };
+        let limit = if numerics.products_overflow { ROUNDS_TO_LIMIT } else { f32::INFINITY };
+        let finish = (Rounder { largest_zero, limit, ..numerics.rounder() }, (scales[0] * scales[1]).recip());
         for first in (0..self.terms).step_by(SPAN) {
             let terms = first..self.terms.min(first + SPAN);
-            self.stage::<TILE_ROWS>(&self.left, x, task.matrix, &task.rows, &terms, staged);
-            let left = widen(numerics, staged, scales[0], left).as_chunks().0;
-            self.stage::<TILE_COLUMNS>(&self.right, y, task.matrix, &task.columns, &terms, staged);
-            let right = widen(numerics, staged, scales[1], right).as_chunks().0;
-            let (length, stride) = (terms.len(), panel_stride(&terms));
-            for (a, sums) in left.chunks(stride).zip(sums.chunks_mut(across)) {
-                for (b, sums) in right.chunks(stride).zip(sums) {
-                    numerics.isa.tile(&a[..length], &b[..length], sums);
+            let part = |operand: &Operand, values: &'a [f16], lanes: &Range<usize>, scale| {
+                let start = operand.batch.source_index(task.matrix) * operand.lanes * self.terms;
+                let (rows, columns, stride) = if operand.terms_last {
+                    (lanes, &terms, self.terms)
+                } else {
+                    (&terms, lanes, operand.lanes)
+                };
+                let values = &values[start + rows.start * stride + columns.start..];
+                Part { values, stride, rows: rows.len(), columns: columns.len(), largest_zero, scale }
+            };
+            let left = part(&self.left, x, &task.rows, scales[0]);
+            let right = part(&self.right, y, &task.columns, scales[1]);
+            with_simd!(numerics.isa, |simd| {
+                match self.left.terms_last {
+                    true => left.pack_rows(simd, &mut scratch.left),
+                    false => left.pack_panels(simd, scratch.left.as_flattened_mut().as_chunks_mut().0),
+                }
+                match self.right.terms_last {
+                    true => right.pack_turned(simd, &mut scratch.right, &mut scratch.turned),
+                    false => right.pack_panels(simd, &mut scratch.right),
+                }
+            });
+            let sweep = Sweep {
+                terms: terms.len(),
+                vectors: task.columns.len().div_ceil(LANES),
+                is_first: first == 0,
+                finish: (terms.end == self.terms).then_some(finish),
+            };
+            match self.left.terms_last {
+                true => with_simd!(numerics.isa, |simd| sweep.run::<_, true>(simd, scratch, &mut task.lines)),
+                false => {
+                    with_simd!(numerics.isa, |simd| sweep.run::<_, false>(simd, scratch, &mut task.lines))
                 }
             }
         }
-        for (lines, sums) in task.lines.chunks_mut(TILE_ROWS).zip(sums.chunks_mut(across)) {
-            finish(numerics, sums, (scales[0] * scales[1]).recip(), lines);
+    }
+}
+
+/// A block of an operand as it is stored, and how its values enter the product.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    values: &'a [f16],
+    stride: usize,
+    rows: usize,
+    columns: usize,
+    largest_zero: f32,
+    scale: f32,
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    fn widen<S: Simd>(self, simd: S, halves: [f16; LANES]) -> Line {
+        let x = enter(simd, halves);
+        let scaled = simd.mul(x, simd.splat(self.scale));
+        simd.unload(simd.if_less(simd.splat(self.largest_zero), simd.abs(x), scaled, simd.splat(0.0)))
+    }
+
+    /// Widens one stored row, vector by vector.
+    #[inline(always)]
+    fn pack_row<'a, S: Simd>(self, simd: S, row: usize, mut lines: impl Iterator<Item = &'a mut Line>) {
+        let (whole, tail) = self.values[row * self.stride..][..self.columns].as_chunks();
+        for (halves, line) in whole.iter().zip(&mut lines) {
+            *line = self.widen(simd, *halves);
+        }
+        if let (false, Some(line)) = (tail.is_empty(), lines.next()) {
+            *line = self.widen(simd, read_some(tail));
         }
     }
 
-    /// Rearranges part of an operand as panels of `[terms, WIDTH]`. Spare lanes hold leftovers, whose sums are dropped.
-    fn stage<const WIDTH: usize>(
-        &self,
-        operand: &Operand,
-        values: &[f16],
-        matrix: usize,
-        lanes: &Range<usize>,
-        terms: &Range<usize>,
-        staged: &mut Vec<f16>,
+    #[inline(always)]
+    fn pack_rows<S: Simd>(self, simd: S, rows: &mut [[Line; ROW]]) {
+        for (index, row) in rows[..self.rows].iter_mut().enumerate() {
+            self.pack_row(simd, index, row.iter_mut());
+        }
+    }
+
+    /// From `[terms, lanes]`.
+    #[inline(always)]
+    fn pack_panels<S: Simd>(self, simd: S, panels: &mut [Panel]) {
+        for term in 0..self.rows.min(SPAN) {
+            self.pack_row(simd, term, panels.iter_mut().map(|panel| &mut panel[term]));
+        }
+    }
+
+    /// From `[lanes, terms]`.
+    #[inline(always)]
+    fn pack_turned<S: Simd>(self, simd: S, panels: &mut [Panel], turned: &mut [[f16; LANES]]) {
+        for (lane, panel) in (0..self.rows).step_by(LANES).zip(panels) {
+            let shape = [LANES.min(self.rows - lane), self.columns];
+            transpose(
+                &self.values[lane * self.stride..],
+                self.stride,
+                turned.as_flattened_mut(),
+                LANES,
+                shape,
+            );
+            for (line, halves) in panel.iter_mut().zip(&turned[..self.columns]) {
+                *line = self.widen(simd, *halves);
+            }
+        }
+    }
+}
+
+/// Adds the packed terms to each sum of a task.
+#[derive(Clone, Copy)]
+struct Sweep {
+    terms: usize,
+    vectors: usize,
+    is_first: bool,
+    /// With the last terms: how the sums are rounded, and the factor that undoes the operands' scales.
+    finish: Option<(Rounder, f32)>,
+}
+
+impl Sweep {
+    #[inline(always)]
+    fn run<S: Simd, const IN_ROWS: bool>(self, simd: S, scratch: &mut Scratch, lines: &mut [&mut [f16]]) {
+        if S::IS_WIDE {
+            self.tiles::<S, IN_ROWS, TILE_ROWS, { TILE_COLUMNS / LANES }>(simd, scratch, lines);
+        } else {
+            self.tiles::<S, IN_ROWS, { TILE_ROWS / 2 }, 1>(simd, scratch, lines);
+        }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "plain loops unroll, which keeps the sums in registers")]
+    fn tiles<S: Simd, const IN_ROWS: bool, const ROWS: usize, const VECTORS: usize>(
+        self,
+        simd: S,
+        Scratch { left, right, sums, .. }: &mut Scratch,
+        lines: &mut [&mut [f16]],
     ) {
-        let values = &values[operand.batch.source_index(matrix) * operand.lanes * self.terms..];
-        let stride = panel_stride(terms) * WIDTH;
-        staged.resize(lanes.len().div_ceil(WIDTH) * stride, f16::ZERO);
-        if operand.terms_last {
-            for (lane, panel) in lanes.clone().step_by(WIDTH).zip(staged.chunks_mut(stride)) {
-                let shape = [WIDTH.min(lanes.end - lane), terms.len()];
-                transpose(&values[lane * self.terms + terms.start..], self.terms, panel, WIDTH, shape);
+        let mut sums = sums.as_chunks_mut::<VECTORS>().0.as_chunks_mut::<ROWS>().0.iter_mut();
+        let mut finished = [[[0.0; LANES]; VECTORS]; ROWS];
+        let right = &right.as_chunks::<VECTORS>().0[..self.vectors.div_ceil(VECTORS)];
+        for (band, lines) in lines.chunks_mut(ROWS).enumerate() {
+            let rows = &left.as_chunks::<ROWS>().0[band];
+            let (panel, top) =
+                (&left.as_flattened().as_chunks::<PANEL>().0[band * ROWS / LANES], band * ROWS % LANES);
+            for ((tile, right), sums) in right.iter().enumerate().zip(&mut sums) {
+                let mut held = [[simd.splat(0.0); VECTORS]; ROWS];
+                if !self.is_first {
+                    for row in 0..ROWS {
+                        for vector in 0..VECTORS {
+                            held[row][vector] = simd.load(sums[row][vector]);
+                        }
+                    }
+                }
+                for term in 0..self.terms.min(SPAN) {
+                    for row in 0..ROWS {
+                        let a = simd.splat(if IN_ROWS {
+                            rows[row].as_flattened()[term]
+                        } else {
+                            panel[term][top + row]
+                        });
+                        for vector in 0..VECTORS {
+                            held[row][vector] =
+                                simd.mul_add(a, simd.load(right[vector][term]), held[row][vector]);
+                        }
+                    }
+                }
+                // The finished sums also pass through memory: used in a loop that may end early, they would never
+                // be in registers.
+                let sums = if self.finish.is_some() { &mut finished } else { sums };
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = simd.unload(held[row][vector]);
+                    }
+                }
+                let Some((rounder, scale)) = self.finish else { continue };
+                for (line, sums) in lines.iter_mut().zip(&*sums) {
+                    for (to, sums) in line[tile * VECTORS * LANES..].chunks_mut(LANES).zip(sums) {
+                        write_some(to, rounder.round(simd, simd.mul(simd.load(*sums), simd.splat(scale))));
+                    }
+                }
             }
-            return;
-        }
-        for (index, term) in terms.clone().enumerate() {
-            let (whole, rest) = values[term * operand.lanes..][lanes.clone()].as_chunks::<WIDTH>();
-            let mut at = index * WIDTH;
-            for piece in whole {
-                staged[at..][..WIDTH].copy_from_slice(piece);
-                at = at.wrapping_add(stride);
-            }
-            if !rest.is_empty() {
-                staged[at..][..rest.len()].copy_from_slice(rest);
-            }
-        }
-    }
-}
-
-/// Lines from one panel to the next. The spare ones keep panels out of each other's cache sets.
-fn panel_stride(terms: &Range<usize>) -> usize {
-    terms.len() + 4
-}
-
-/// `length` elements of a reused buffer, starting on a cache line.
-fn aligned(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    if buffer.len() < length + 16 {
-        buffer.resize(length + 16, 0.0);
-    }
-    let skip = buffer.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
-    &mut buffer[skip..][..length]
-}
-
-/// Below this magnitude, operands and results are zero.
-fn floor(numerics: Numerics) -> f32 {
-    if numerics.flushes_subnormals { f16::MIN_POSITIVE.to_f32() } else { 0.0 }
-}
-
-fn widen<'a>(numerics: Numerics, staged: &[f16], scale: f32, buffer: &'a mut Vec<f32>) -> &'a [f32] {
-    let (panels, floor) = (aligned(buffer, staged.len()), floor(numerics));
-    for (from, to) in staged.chunks(BLOCK).zip(panels.chunks_mut(BLOCK)) {
-        numerics.isa.widen(from, to);
-        numerics.map(to, move |x| if x.abs() < floor { 0.0 } else { entering(x) * scale });
-    }
-    panels
-}
-
-/// Rounds a row of tiles into the result's lines.
-fn finish(numerics: Numerics, sums: &mut [Tile], scale: f32, lines: &mut [&mut [f16]]) {
-    let floor = floor(numerics);
-    let limit = if numerics.products_overflow { ROUNDS_TO_LIMIT } else { f32::INFINITY };
-    let sums = sums.as_flattened_mut().as_flattened_mut();
-    numerics.map(sums, move |sum| {
-        let sum = sum * scale;
-        let gain = if sum.abs() < limit { 1.0 } else { f32::INFINITY };
-        if sum.abs() < floor { 0.0 } else { sum * gain }
-    });
-    let mut rounded = [f16::ZERO; TILE_ROWS * SPAN];
-    numerics.store(sums, &mut rounded[..sums.len()]);
-    let rounded = rounded.as_chunks::<TILE_COLUMNS>().0;
-    for (row, line) in lines.iter_mut().enumerate() {
-        let (whole, rest) = line.as_chunks_mut::<TILE_COLUMNS>();
-        whole.iter_mut().zip(rounded[row..].iter().step_by(TILE_ROWS)).for_each(|(to, from)| *to = *from);
-        if !rest.is_empty() {
-            rest.copy_from_slice(&rounded[row + whole.len() * TILE_ROWS][..rest.len()]);
         }
     }
 }

@@ -16,7 +16,7 @@ use half::f16;
 use rayon::prelude::*;
 
 pub use self::elementwise::{Binary, Table, corrupt, select};
-use self::isa::Isa;
+use self::isa::{Isa, LANES, Simd, with_simd};
 pub use self::matmul::{Matmul, Operand};
 pub use self::reduce::{Reduction, softmax};
 pub use self::unfold::{Unfold, Window};
@@ -45,26 +45,34 @@ impl Numerics {
 
     /// Reads operands. NaN is +infinity, and zero has no sign.
     pub fn load(self, from: &[f16], to: &mut [f32]) {
-        self.isa.widen(from, to);
-        self.map(to, |x| entering(x) + 0.0);
+        with_simd!(self.isa, |simd| {
+            for (from, to) in from.chunks(LANES).zip(to.chunks_mut(LANES)) {
+                write_some(to, simd.unload(simd.add(enter(simd, read_some(from)), simd.splat(0.0))));
+            }
+        });
     }
 
-    /// Rounds results to fp16, spoiling `from`. NaN is zero.
-    pub fn store(self, from: &mut [f32], to: &mut [f16]) {
-        // With its lowest bit set, a tie lies just beyond halfway and no other value crosses that point.
-        let nudge = u32::from(self.rounding == Rounding::TiesAway);
-        self.map(from, |x| {
-            let x = if x.is_nan() { 0.0 } else { x + 0.0 };
-            f32::from_bits(x.to_bits() | if x.abs() < f32::INFINITY { nudge } else { 0 })
+    /// Rounds results to fp16. NaN is zero.
+    pub fn store(self, from: &[f32], to: &mut [f16]) {
+        let rounder = self.rounder();
+        with_simd!(self.isa, |simd| {
+            for (from, to) in from.chunks(LANES).zip(to.chunks_mut(LANES)) {
+                write_some(to, rounder.round(simd, simd.load(read_some(from))));
+            }
         });
-        self.isa.narrow(from, to);
+    }
+
+    /// The rounding of every op but a product.
+    fn rounder(self) -> Rounder {
+        let nudge = f32::from_bits(u32::from(self.rounding == Rounding::TiesAway));
+        Rounder { nudge, largest_zero: 0.0, limit: f32::INFINITY }
     }
 
     /// Rounds values that come from outside the program, where NaN is +infinity.
     pub fn import(self, mut values: Vec<f32>) -> Vec<f16> {
         let mut halves = vec![f16::ZERO; values.len()];
-        self.map(&mut values, entering);
-        self.store(&mut values, &mut halves);
+        self.map(&mut values, |x| if x.is_nan() { f32::INFINITY } else { x });
+        self.store(&values, &mut halves);
         halves
     }
 
@@ -99,9 +107,54 @@ impl Numerics {
     }
 }
 
+/// How results become fp16.
+#[derive(Clone, Copy)]
+struct Rounder {
+    /// With its lowest bit set, a tie lies just beyond halfway, and no other value crosses that point.
+    nudge: f32,
+    /// Magnitudes up to this, and NaN, become +0.
+    largest_zero: f32,
+    /// Magnitudes from this on become infinite.
+    limit: f32,
+}
+
+impl Rounder {
+    #[inline(always)]
+    fn round<S: Simd>(self, simd: S, x: S::Vector) -> [f16; LANES] {
+        let (size, infinite) = (simd.abs(x), simd.mul(x, simd.splat(f32::INFINITY)));
+        let x = simd.if_less(size, simd.splat(self.limit), simd.or(x, simd.splat(self.nudge)), infinite);
+        simd.narrow(simd.if_less(simd.splat(self.largest_zero), size, x, simd.splat(0.0)))
+    }
+}
+
+/// Widens operands, among which NaN is +infinity.
 #[inline(always)]
-fn entering(x: f32) -> f32 {
-    if x < f32::INFINITY { x } else { f32::INFINITY }
+fn enter<S: Simd>(simd: S, halves: [f16; LANES]) -> S::Vector {
+    let (x, infinity) = (simd.widen(halves), simd.splat(f32::INFINITY));
+    simd.if_less(x, infinity, x, infinity)
+}
+
+/// The first vector of `values`, filled up with zeros if they end early.
+#[inline(always)]
+fn read_some<T: Copy + Default>(values: &[T]) -> [T; LANES] {
+    #[cold]
+    fn short<T: Copy + Default>(values: &[T]) -> [T; LANES] {
+        std::array::from_fn(|lane| values.get(lane).copied().unwrap_or_default())
+    }
+    match values.first_chunk() {
+        Some(whole) => *whole,
+        None => std::hint::black_box(short(values)),
+    }
+}
+
+/// Writes as much of a vector as `to` has room for.
+#[inline(always)]
+fn write_some<T: Copy>(to: &mut [T], vector: [T; LANES]) {
+    match to.first_chunk_mut() {
+        Some(whole) => *whole = vector,
+        // The copy keeps the usual case in registers.
+        None => to.copy_from_slice(&std::hint::black_box(vector)[..to.len()]),
+    }
 }
 
 /// Calls `work` on each piece of `size` elements with the index of its first, on several threads if there are several.

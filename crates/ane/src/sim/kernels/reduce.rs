@@ -2,10 +2,7 @@
 
 use half::f16;
 
-use super::{BLOCK, Numerics, TASK, split};
-
-/// Partial results that are kept side by side. It is fixed, so that sums do not depend on the vector width.
-const LANES: usize = 16;
+use super::{BLOCK, LANES, Numerics, TASK, split};
 
 /// How the elements along an axis become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +45,7 @@ impl Fold<'_> {
                 self.columns(start, &mut totals, join);
             }
             self.numerics.map(&mut totals, |total| total / self.divisor);
-            self.numerics.store(&mut totals, to);
+            self.numerics.store(&totals, to);
         });
     }
 

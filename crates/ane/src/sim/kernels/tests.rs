@@ -25,7 +25,7 @@ fn every_tie_and_its_neighbours_round_as_asked() {
         }
         for numerics in every_numerics(rounding) {
             let mut rounded = vec![f16::ZERO; values.len()];
-            numerics.store(&mut values.clone(), &mut rounded);
+            numerics.store(&values, &mut rounded);
             assert!(rounded.iter().map(|x| x.to_bits()).eq(expected.iter().copied()), "{numerics:?}");
         }
     }

@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::isa::transpose_square;
-use super::{Numerics, TASK, split};
+use super::{TASK, split};
 
 /// Which element of a dense source each element of a result is.
 #[derive(Clone, Debug)]
@@ -57,24 +57,17 @@ impl View {
         source as usize
     }
 
-    /// Cuts `to`, which starts at element `start`, at the ends of the innermost axis.
-    fn runs<T>(&self, mut start: usize, mut to: &mut [T], mut run: impl FnMut(usize, &mut [T])) {
-        let extent = self.axes[0].0;
-        let mut length = extent - start % extent;
-        while !to.is_empty() {
-            let (head, tail) = to.split_at_mut(length.min(to.len()));
-            run(self.source_index(start), head);
-            (start, to, length) = (start + head.len(), tail, extent);
-        }
+    /// The stride of the innermost axis, which in a broadcast is 0 or 1.
+    pub(super) fn step(&self) -> isize {
+        self.axes[0].1
     }
 
-    /// Reads a broadcast operand's elements from `start` on.
-    pub(super) fn load(&self, numerics: Numerics, source: &[f16], start: usize, to: &mut [f32]) {
-        self.runs(start, to, |first, run| match self.axes[0].1 {
-            0 => run.fill(source[first].to_f32()),
-            _ => numerics.isa.widen(&source[first..][..run.len()], run),
-        });
-        numerics.map(to, |x| super::entering(x) + 0.0);
+    pub(super) fn cursor(&self, start: usize) -> Cursor<'_> {
+        let digit = |rest: &mut usize, &(extent, _): &(usize, isize)| {
+            Some(std::mem::replace(rest, *rest / extent) % extent)
+        };
+        let indices = self.axes.iter().scan(start, digit).collect();
+        Cursor { axes: &self.axes, indices, source: self.source_index(start) as isize }
     }
 
     /// Writes out the whole view.
@@ -82,15 +75,21 @@ impl View {
         if let [(columns, stride @ 2..), (rows, 1), ..] = self.axes[..] {
             return self.copy_transposed(source, to, [rows, columns], stride as usize);
         }
-        split(to, 2 * TASK, |start, to| {
-            self.runs(start, to, |first, run| match self.axes[0].1 {
-                0 => run.fill(source[first]),
-                1 => run.copy_from_slice(&source[first..][..run.len()]),
-                stride => {
-                    let at = |step: usize| first.wrapping_add_signed(step as isize * stride);
-                    run.iter_mut().enumerate().for_each(|(step, to)| *to = source[at(step)]);
+        split(to, 2 * TASK, |start, mut to| {
+            let mut cursor = self.cursor(start);
+            while !to.is_empty() {
+                let (run, rest) = to.split_at_mut(cursor.room().min(to.len()));
+                let first = cursor.take(run.len());
+                match self.step() {
+                    0 => run.fill(source[first]),
+                    1 => run.copy_from_slice(&source[first..][..run.len()]),
+                    stride => {
+                        let at = |step: usize| first.wrapping_add_signed(step as isize * stride);
+                        run.iter_mut().enumerate().for_each(|(step, to)| *to = source[at(step)]);
+                    }
                 }
-            });
+                to = rest;
+            }
         });
     }
 
@@ -105,6 +104,35 @@ impl View {
                 (start, to) = (start + head.len(), tail);
             }
         });
+    }
+}
+
+/// A place in a [`View`], which moves on without dividing.
+pub(super) struct Cursor<'a> {
+    axes: &'a [(usize, isize)],
+    indices: Vec<usize>,
+    source: isize,
+}
+
+impl Cursor<'_> {
+    /// The elements that are left along the innermost axis.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.axes[0].0 - self.indices[0]
+    }
+
+    /// Moves past `count` of those, and gives the source's index of the first.
+    #[inline(always)]
+    pub fn take(&mut self, mut count: usize) -> usize {
+        let first = self.source as usize;
+        for (index, &(extent, stride)) in self.indices.iter_mut().zip(self.axes) {
+            if *index + count < extent {
+                (*index, self.source) = (*index + count, self.source + count as isize * stride);
+                break;
+            }
+            (*index, self.source, count) = (0, self.source - *index as isize * stride, 1);
+        }
+        first
     }
 }
 
