@@ -20,6 +20,8 @@ const STAGES: &[(&str, &str)] = &[
     ("lint", "lint"),
     ("neon", "cross neon"),
     ("mpi", "mpi"),
+    ("reference", "reference"),
+    ("soak", "soak --quick kills disk damage memory estimate"),
     ("coreml", "coreml"),
     ("data", "data limits"),
     ("display", "display"),

@@ -203,7 +203,8 @@ impl Soak<'_> {
     }
 
     fn damage(&self) -> Result<String> {
-        let harms: [(&str, fn(&mut Vec<u8>)); 4] = [
+        type Harm = fn(&mut Vec<u8>);
+        let harms: [(&str, Harm); 4] = [
             ("cut", |bytes| bytes.truncate(bytes.len() / 2)),
             ("emptied", Vec::clear),
             ("header", |bytes| bytes[40] ^= 1),

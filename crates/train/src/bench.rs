@@ -13,7 +13,7 @@ use crate::plan::Budget;
 use crate::recipe::{Job, Rule};
 use crate::tune::Tuner;
 use crate::watch::Watch;
-use crate::{Alone, Backend, Error, Event, Group, Result, Settings, Unit, system};
+use crate::{Alone, Backend, Error, Event, Group, Result, Settings, Unit, frozen, system};
 
 /// Steps that find the ranges and touch every buffer, and are not timed.
 const UNTIMED_STEPS: u64 = 1;
@@ -75,7 +75,7 @@ impl Speed {
         let (mut shape, limit) = (settings.shape.clone(), settings.memory_limit_bytes);
         let packing = Packing { lengths: Lengths::Windows, target: &target, ranks: group.size() };
         Budget::new(&opened, tuning, packing, limit).require(&shape)?;
-        let params = opened.load_watched(tuning, settings.seed, watch)?;
+        let params = frozen::narrow(opened.load_watched(tuning, settings.seed, watch)?, tuning, target.chip);
         let (model, budget) = (&opened.model, Budget::new(&opened, tuning, packing, limit));
         let mut learner = Learner::new(params, model, backend, packing, &shape, watch)?;
 

@@ -11,6 +11,7 @@ mod bench;
 mod error;
 mod evaluate;
 mod event;
+mod frozen;
 mod generate;
 mod group;
 mod int8;

@@ -8,7 +8,7 @@ use anetrain_models::{Model, Tuning};
 use crate::backend::Target;
 use crate::batches::{Lengths, Packing};
 use crate::recipe::Job;
-use crate::{Error, Opened, Result, Shape, system, units};
+use crate::{Error, Opened, Result, Shape, frozen, system, units};
 
 /// The program itself, its threads' stacks and small buffers.
 const PROCESS_BYTES: u64 = 16 << 20;
@@ -54,7 +54,7 @@ impl StepPlan {
         let (mut shape, target) = (shape.clone(), Target { chip, options: options.clone() });
         let tuning = shape.settle_for_windows(opened)?;
         let packing = Packing { lengths: Lengths::Windows, target: &target, ranks: 1 };
-        let (schema, options) = (opened.model.schema(tuning), target.options_for(&shape));
+        let (schema, options) = (frozen::schema(&opened.model, tuning, chip), target.options_for(&shape));
         let size = packing.for_training(&shape).shapes()[0];
         let graph = training_graph(&opened.model, &schema, size, &shape);
         let plan = Plan::new(&graph, &schema, chip, &options)?;
@@ -150,7 +150,7 @@ impl<'a> Budget<'a> {
     /// The predicted peak. An absurd job would take long to plan, so it gets a lower bound instead.
     fn need(&self, shape: &Shape) -> Result<u64> {
         let (model, Packing { target, .. }) = (&self.opened.model, self.packing);
-        let (schema, config) = (model.schema(self.tuning), model.config());
+        let (schema, config) = (frozen::schema(model, self.tuning, target.chip), model.config());
         let beside = beside_the_engine(self.opened, &schema, shape, self.packing);
         let weights =
             schema.iter().map(|(_, info)| (info.elements() * info.element_bytes) as u64).sum::<u64>();

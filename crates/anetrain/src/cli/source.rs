@@ -1,7 +1,5 @@
 //! The flags that name a model, the same in every command.
 
-#![allow(dead_code)]
-
 use std::path::PathBuf;
 
 use anetrain_train::{Opened, Source};

@@ -7,8 +7,9 @@ use crate::backend::Target;
 use crate::batches::Batches;
 use crate::recipe::{self, Job, Recipe};
 use crate::run::Identity;
+use crate::schedule::Course;
 use crate::watch::Watch;
-use crate::{Backend, Group, Opened, Result, Settings, group};
+use crate::{Backend, Group, Opened, Result, Schedule, Settings, group};
 
 /// A job whose weights have not been read.
 pub struct Prepared {
@@ -31,10 +32,10 @@ impl Prepared {
         group: &mut dyn Group,
         watch: &mut Watch<'_>,
     ) -> Result<Self> {
-        let found = Source::find(&settings.data)?;
+        let (asked, found) = (settings.clone(), Source::find(&settings.data)?);
         let valid_files = valid_files(&settings, found.valid, watch)?;
         let mut opened = settings.source.open_watched(watch)?;
-        if let Some(tokenizer) = tokenizer_for_preset(&settings, &opened, &found.train, watch)? {
+        if let Some(tokenizer) = tokenizer_from_data(&settings, &opened, &found.train, watch)? {
             opened.set_tokenizer(tokenizer, watch)?;
         }
         if let Some(tokenizer) =
@@ -72,18 +73,14 @@ impl Prepared {
         let valid_steps = valid.as_ref().map_or(0, |valid| valid.len().div_ceil(per_step)) as u64;
         let config = opened.model.config();
         let recipe = Recipe::settle(&mut settings, job, config, batches.steps_per_epoch(), valid_steps)?;
-        if let Some((warmup, steps)) =
-            recipe.course.warmup.zip(recipe.course.steps).filter(|(warmup, steps)| warmup > steps)
-        {
-            watch.warn(format!(
-                "the warm-up of {warmup} updates outlasts the run of {steps}, so the rate never reaches --lr"
-            ));
-        }
         if per_step < group.size() {
             let ranks = group.size();
             watch.warn(format!(
                 "an update has {per_step} examples, so some of the {ranks} ranks idle; raise --grad-accum"
             ));
+        }
+        if !settings.resume {
+            warn_of_idle_settings(&asked, &recipe, valid.is_some(), watch);
         }
         Ok(Self { settings, opened, tuning, target: backend.target(), recipe, batches, valid })
     }
@@ -98,6 +95,22 @@ impl Prepared {
             [config.vocab, config.hidden, config.intermediate, config.layers, config.heads, config.kv_heads];
         identity.set("the model's config", format!("{} {sizes:?}", config.architecture.name()));
         identity
+    }
+}
+
+/// Names what was `asked` for and cannot take effect.
+fn warn_of_idle_settings(asked: &Settings, recipe: &Recipe, validates: bool, watch: &mut Watch<'_>) {
+    let Course { warmup, steps, schedule, .. } = recipe.course;
+    if let Some((warmup, steps)) = warmup.zip(steps).filter(|(warmup, steps)| warmup > steps) {
+        watch.warn(format!(
+            "the warm-up of {warmup} updates outlasts the run of {steps}, so the rate never reaches --lr"
+        ));
+    }
+    if asked.min_lr.is_some() && schedule == Schedule::Constant {
+        watch.warn("--min-lr has no effect on a constant schedule");
+    }
+    if asked.eval_every.is_some_and(|every| every > 0) && !validates && asked.samples.is_empty() {
+        watch.warn("--eval-every has no effect, as nothing is held out; give --valid or --valid-fraction");
     }
 }
 
@@ -127,29 +140,37 @@ fn hold_out(
 }
 
 /// Unless one is named, a preset takes the tokenizer that lies beside its token files, or else, if it has none
-/// built in, one that is trained on its text.
-fn tokenizer_for_preset(
+/// built in, one that is trained on its text. Any other model keeps its own.
+fn tokenizer_from_data(
     settings: &Settings,
     opened: &Opened,
     files: &Files,
     watch: &mut Watch<'_>,
 ) -> Result<Option<Tokenizer>> {
-    if !opened.model.is_preset() || settings.source.tokenizer.is_some() {
-        return Ok(None);
-    }
+    let (is_free, folder) = (opened.model.is_preset() && settings.source.tokenizer.is_none(), &settings.data);
     if files.kind() != Kind::Tokens {
-        let vocab = opened.model.config().vocab;
-        return opened.tokenizer.is_none().then(|| new_tokenizer(settings, files, vocab, watch)).transpose();
+        let (needs_one, vocab) = (is_free && opened.tokenizer.is_none(), opened.model.config().vocab);
+        return needs_one.then(|| new_tokenizer(settings, files, vocab, watch)).transpose();
     }
-    let beside = settings.data.is_dir().then(|| Tokenizer::find(&settings.data)).transpose()?.flatten();
-    if let Some(tokenizer) = &beside {
-        watch.notice(format!(
-            "using the tokenizer of {} tokens in {}",
-            tokenizer.vocab_size(),
-            settings.data.display()
+    let Some(beside) = folder.is_dir().then(|| Tokenizer::find(folder)).transpose()?.flatten() else {
+        return Ok(None);
+    };
+    let tokens = beside.vocab_size();
+    if is_free {
+        watch.notice(format!("using the tokenizer of {tokens} tokens in {}", folder.display()));
+        return Ok(Some(beside));
+    }
+    if opened
+        .tokenizer
+        .as_ref()
+        .is_some_and(|own| (0..tokens as u32).any(|id| own.token(id) != beside.token(id)))
+    {
+        watch.warn(format!(
+            "the tokenizer in {} is not the model's; if it made those token files, they mean nothing to this model",
+            folder.display()
         ));
     }
-    Ok(beside)
+    Ok(None)
 }
 
 /// Training one is deterministic, so a resume reads the saved one only to save the time.

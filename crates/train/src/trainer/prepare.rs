@@ -15,7 +15,7 @@ use crate::run::checkpoint::PLANES;
 use crate::run::{Folder, Found, Identity, Log, Record, State};
 use crate::tune::{self, Tuner};
 use crate::watch::Watch;
-use crate::{Backend, Error, Event, Group, Result, Summary, group, system, units};
+use crate::{Backend, Error, Event, Group, Result, Summary, frozen, group, system, units};
 use crate::{METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE};
 
 /// Until a save has been timed, a disk is taken to write this many bytes a second.
@@ -73,6 +73,7 @@ impl Prepared {
 
         let model = &self.opened.model;
         let mut shape = self.settings.shape.clone();
+        let params = frozen::narrow(params, self.tuning, target.chip);
         let mut learner = Learner::new(params, model, backend, packing, &shape, &mut watch)?;
         if saved.is_some() {
             watch.task("reading the checkpoint");

@@ -27,6 +27,9 @@ impl Run<'_> {
             Err(Error::Interrupted) => true,
             other => other.map(|()| false)?,
         };
+        if interrupted && self.state.applied > 0 {
+            self.require_sound_weights()?;
+        }
         self.save(
             if interrupted { SaveReason::Interrupted } else { SaveReason::Final },
             self.learner.engine.scales(),
@@ -70,9 +73,6 @@ impl Run<'_> {
             }
             // After a step that diverged, only the next steps can tell whether the weights are worth saving.
             if agreed.stop && self.state.skipped_in_a_row == 0 {
-                if self.state.applied > 0 {
-                    self.require_sound_weights()?;
-                }
                 return Err(Error::Interrupted);
             }
             self.step(agreed)?;

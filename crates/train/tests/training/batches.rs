@@ -1,9 +1,9 @@
 //! A step's loss is the mean over its targets, however they are batched, padded or packed.
 
-use anetrain_train::{Backend, Evaluation, Source};
+use anetrain_train::{Backend, Evaluation, Event, Source, Trainer};
 use serde_json::json;
 
-use crate::common::{Lab, assert_close, sim, train};
+use crate::common::{Lab, Ran, assert_close, sim, train, train_until};
 
 /// A text row of `n` bytes has `n` targets: all but its first byte, and the end token.
 fn texts(lengths: &[usize]) -> impl Iterator<Item = serde_json::Value> {
@@ -82,8 +82,8 @@ fn rows_of_many_lengths_need_few_programs() {
     let mut settings = lab.in_order("run", &lab.rows(texts(&lengths)));
     settings.shape.batch_size = Some(4);
     let (device, mut compiles) = (backend.device.clone().unwrap(), Vec::new());
-    let ran = crate::common::train_until(settings.clone(), &backend, |event| {
-        if let anetrain_train::Event::Update(_) = event {
+    let ran = train_until(settings.clone(), &backend, |event| {
+        if let Event::Update(_) = event {
             compiles.push(device.counters().compiles);
         }
         false
@@ -109,4 +109,20 @@ fn the_last_validation_is_what_eval_gives_for_the_run_folder() {
             "{score:?} {expected:?}"
         );
     }
+}
+
+#[test]
+fn a_row_ends_in_a_trained_end_token_so_samples_learn_to_stop() {
+    let lab = Lab::new();
+    let mut settings = lab.in_order("run", &lab.rows([json!({"text": "abc"})]));
+    (settings.epochs, settings.lr, settings.samples) = (Some(40.0), Some(2e-2), vec!["a".into()]);
+    let mut samples = Vec::new();
+    Ran::of(Trainer::new(settings), |event| {
+        if let Event::Sample(sample) = event {
+            samples.push((sample.step, sample.text.clone()));
+        }
+    })
+    .ok();
+    assert!(samples[0].0 == 0 && samples[0].1 != "bc", "{samples:?}");
+    assert_eq!(samples.last().unwrap(), &(40, "bc".into()));
 }

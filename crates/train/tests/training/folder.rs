@@ -2,7 +2,9 @@
 
 use std::fs;
 
+use anetrain_data::Tokenizer;
 use anetrain_train::{Backend, Error, Event, Settings, Trainer};
+use serde_json::json;
 
 use crate::common::{Lab, Ran, sim, train};
 
@@ -82,7 +84,8 @@ fn a_job_that_cannot_fit_is_refused_with_flags_that_make_it_fit() {
 #[test]
 fn absurd_settings_are_refused_by_their_flag() {
     let lab = Lab::new();
-    let cases: [(&str, fn(&mut Settings)); 7] = [
+    type Change = fn(&mut Settings);
+    let cases: [(&str, Change); 7] = [
         ("--batch-size", |s| s.shape.batch_size = Some(0)),
         ("--seq-len", |s| s.shape.seq_len = Some(usize::MAX)),
         ("--grad-accum", |s| s.shape.grad_accum = Some(1 << 20)),
@@ -97,4 +100,35 @@ fn absurd_settings_are_refused_by_their_flag() {
         assert!(matches!(train(settings, &Backend::cpu()).fails(flag).result, Err(Error::Setting(_))));
         assert!(!lab.path("run").exists());
     }
+}
+
+#[test]
+fn settings_that_cannot_take_effect_are_named() {
+    let lab = Lab::new();
+    let mut settings = lab.in_order("run", &lab.rows([json!({"text": "abc"})]));
+    (settings.warmup, settings.min_lr, settings.eval_every) = (Some(50), Some(1e-5), Some(5));
+    train(settings, &Backend::cpu())
+        .ok()
+        .says("outlasts the run")
+        .says("--min-lr has no")
+        .says("--eval-every has no");
+}
+
+#[test]
+fn a_preset_gets_a_tokenizer_from_its_data_and_another_model_is_warned_of_it() {
+    let lab = Lab::new();
+    let files = anetrain_data::Source::find(lab.path("text.txt")).unwrap().train;
+    let tokenizer = Tokenizer::train(&files, 270, &mut anetrain_data::quiet).unwrap();
+    fs::create_dir(lab.path("shards")).unwrap();
+    tokenizer.save(lab.path("shards")).unwrap();
+    fs::write(lab.path("shards/0.bin"), [7, 0].repeat(40)).unwrap();
+    let run = |out: &str, model: Option<&str>| {
+        let mut settings = lab.settings(out);
+        (settings.data, settings.steps) = (lab.path("shards"), Some(1));
+        settings.source.model = model.map_or(settings.source.model, String::from);
+        train(settings, &Backend::cpu()).ok()
+    };
+    run("tuned", None).says("is not the model's");
+    run("preset", Some("tiny")).says("using the tokenizer");
+    assert_eq!(Tokenizer::load(lab.path("preset")).unwrap().vocab_size(), tokenizer.vocab_size());
 }

@@ -46,7 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 "a benchmark uses random tokens and writes nothing, so it leaves out the flags for data, schedule, validation and saving",
             );
         }
-        let mut view = if is_root { View::tasks() } else { View::silent(group.rank()) };
+        let mut view = if is_root { View::new(&args.step.display) } else { View::silent(group.rank()) };
         Ok(Some(Speed::measure_among(group, &settings, &backend, |event| view.event(&event))?)
             .filter(|_| is_root))
     })?;

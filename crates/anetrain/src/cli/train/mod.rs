@@ -134,7 +134,11 @@ impl Args {
         if self.step.optimizer.ends_the_run() || self.run.epochs.is_some() {
             (settings.steps, settings.epochs, settings.time) = (None, None, None);
         }
-        settings.source = self.source.source().unwrap_or(settings.source);
+        if let Some(mut source) = self.source.source() {
+            source.adapter = source.adapter.or(settings.source.adapter);
+            source.tokenizer = source.tokenizer.or(settings.source.tokenizer);
+            settings.source = source;
+        }
         settings.sample_from_data = self.step.display.wants_dashboard();
         self.step.apply(&mut settings);
         self.run.apply(&mut settings);
