@@ -25,6 +25,7 @@ const STAGES: &[(&str, &str)] = &[
     ("coreml", "coreml"),
     ("data", "data limits"),
     ("display", "display"),
+    ("interop", "interop"),
 ];
 const AT_ONCE: usize = 2;
 

@@ -10,6 +10,7 @@ mod cross;
 mod data;
 mod display;
 mod fuzz_mil;
+mod interop;
 mod lint;
 mod mpi;
 mod package;
@@ -43,6 +44,8 @@ enum Task {
     Data(data::Args),
     /// Read a run's events with TensorBoard, and its report with Chromium
     Display,
+    /// Run what anetrain writes in transformers, peft and llama.cpp
+    Interop(interop::Args),
     /// Train under mpirun on loopback, and compare with one process
     Mpi(mpi::Args),
     /// Train the reference cases in every way, and compare with PyTorch's runs
@@ -65,6 +68,7 @@ fn main() -> Result<()> {
         Task::FuzzMil(args) => fuzz_mil::run(&args),
         Task::Data(args) => data::run(&args),
         Task::Display => display::run(),
+        Task::Interop(args) => interop::run(&args),
         Task::Mpi(args) => mpi::run(&args),
         Task::Reference(args) => reference::run(&args),
         Task::Soak(args) => soak::run(&args),

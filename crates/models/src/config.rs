@@ -241,6 +241,14 @@ impl Config {
         config
     }
 
+    /// The settings besides the sizes that decide what the model computes, as text that is the same in
+    /// every release. It is for noticing that a config was edited.
+    pub fn maths(&self) -> String {
+        let mut rope = Object::new();
+        self.rope.write(&mut rope);
+        format!("rms_norm_eps {:e}, rope {}", self.norm_eps, rope["rope_parameters"])
+    }
+
     /// The number of weights, without any adapter's.
     pub fn parameters(&self) -> usize {
         self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()

@@ -47,4 +47,3 @@ pub use hub::{Download, Hub};
 pub use lora::{Lora, PROJECTIONS};
 pub use model::{Model, Tuning};
 pub use preset::PRESETS;
-pub use save::copy_tokenizer;

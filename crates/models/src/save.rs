@@ -1,32 +1,17 @@
 //! Writing the folders that transformers and PEFT load.
 
-use std::fs;
 use std::path::Path;
 
 use anetrain_graph::{Data, Params};
 
 use crate::config::id_or_list;
-use crate::error::{At, Error, Result};
-use crate::files::{write_file, write_json};
+use crate::error::{Error, Result};
+use crate::files::write_json;
 use crate::lora::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::model::Origin;
 use crate::resolve::{CONFIG, GENERATION_CONFIG};
 use crate::tensor_file::{self, WEIGHTS};
 use crate::{Dtype, Lora, Model};
-
-/// The files that make up a tokenizer and its chat template.
-pub(crate) const TOKENIZER_FILES: [&str; 10] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.model",
-    "tokenizer.bin",
-    "vocab.json",
-    "merges.txt",
-];
 
 /// Where an adapter trained on a preset keeps its base, which exists nowhere else.
 const PRESET_BASE: &str = "base";
@@ -35,7 +20,7 @@ impl Model {
     /// Writes what [`Model::load`] gave, with its present values: an adapter for PEFT if `params` has
     /// one, else a model for transformers. Each file appears whole or not at all.
     ///
-    /// Tokenizer files are the caller's to add; see [`copy_tokenizer`].
+    /// Tokenizer files are the caller's to add.
     pub fn save(&self, params: &Params, folder: &Path, dtype: Dtype) -> Result<()> {
         let in_params =
             |lora: &&Lora| lora.tensors().iter().any(|(name, _)| params.schema().find(name).is_some());
@@ -92,13 +77,4 @@ fn tensor<'p>(params: &'p Params, name: &str, shape: &[usize]) -> Result<&'p Dat
         Some(data) => Ok(data),
         None => Err(Error::Request(format!("the parameters to save have no {name} of shape {shape:?}"))),
     }
-}
-
-/// Copies whichever tokenizer and chat template files the folder `from` has into the folder `to`.
-pub fn copy_tokenizer(from: &Path, to: &Path) -> Result<()> {
-    for name in TOKENIZER_FILES.into_iter().filter(|name| from.join(name).is_file()) {
-        let source = from.join(name);
-        write_file(&to.join(name), &fs::read(&source).at(&source)?)?;
-    }
-    Ok(())
 }

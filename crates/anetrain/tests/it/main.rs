@@ -5,6 +5,7 @@ mod cli;
 mod common;
 mod data;
 mod devices;
+mod export;
 mod generate;
 mod mil;
 mod plan;

@@ -9,6 +9,8 @@ use crate::{Error, Opened, Result};
 
 /// The tokens in a lane.
 pub const LENGTH: usize = 256;
+/// The tokens in each piece of a sequence that is cut up.
+const SHORT: usize = 15;
 const MAX_LANES: usize = 10;
 /// One lane in this many checks the result, and sets no range.
 const CHECK_EVERY: usize = 5;
@@ -117,8 +119,13 @@ fn shuffled(data: &Dataset) -> impl Iterator<Item = Vec<u32>> {
 }
 
 fn pack(sequences: impl Iterator<Item = Vec<u32>>) -> Vec<Lane> {
+    // A text's first tokens have unusual activations, so some long sequences are cut into many beginnings.
+    let cut = |(turn, ids): (usize, Vec<u32>)| match ids.get(..LENGTH) {
+        Some(start) if turn % 4 == 0 => start.chunks(SHORT + 1).map(Vec::from).collect(),
+        _ => vec![ids],
+    };
     let mut lanes = vec![Lane::default()];
-    for (turn, ids) in sequences.enumerate() {
+    for (turn, ids) in sequences.enumerate().flat_map(cut).enumerate() {
         let count = lanes.len();
         lanes[count - 1].push(&ids, turn);
         match lanes[count - 1].tokens {

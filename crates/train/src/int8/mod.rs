@@ -7,6 +7,8 @@
 mod lanes;
 mod observe;
 mod steps;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::path::Path;

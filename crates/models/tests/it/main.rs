@@ -1,0 +1,11 @@
+//! The crate through its public interface, on the committed PyTorch fixtures.
+
+mod adapters;
+mod common;
+mod configs;
+mod gguf;
+mod hub;
+mod llama2c;
+mod mock;
+mod pytorch;
+mod weights;

@@ -1,0 +1,100 @@
+"""Tiny random models for interop.py, each with another kind of tokenizer and chat template."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCAB = 512
+SIZES = {
+    "vocab_size": VOCAB + 32,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def template(opening: str, start: str, end: str) -> str:
+    turn = f"{{{{ '{start}' + m['role'] + '\\n' + m['content'] + '{end}\\n' }}}}"
+    prompt = f"{{% if add_generation_prompt %}}{{{{ '{start}assistant\\n' }}}}{{% endif %}}"
+    return f"{opening}{{% for m in messages %}}{turn}{{% endfor %}}{prompt}"
+
+
+def random_model(folder: Path, **config: Any) -> None:
+    """Weights large enough for sharp attention, so that a wrong head order or rotation shows."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**(SIZES | config)))
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 2:
+            tensor.normal_(0, 1.3 / tensor.shape[1] ** 0.5)
+        else:
+            tensor.normal_(float("norm" in name), 0.2)
+    model.save_pretrained(folder)
+
+
+def byte_level(folder: Path, corpus: Path, style: str) -> None:
+    """Qwen's, SmolLM's or Llama 3's tokenizer. As in a base model, its end token does not end a turn."""
+    llama3 = style == "llama3"
+    tokenizer = Tokenizer(models.BPE(ignore_merges=llama3))
+    words = Regex(WORDS.replace("DIGITS", r"\p{N}{1,3}" if llama3 else r"\p{N}"))
+    first = (
+        pre_tokenizers.Digits(individual_digits=True)
+        if style == "smollm"
+        else pre_tokenizers.Split(words, "isolated")
+    )
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style == "smollm")
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.Sequence([first, to_bytes]),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB - 4, initial_alphabet=to_bytes.alphabet(), show_progress=False
+    )
+    tokenizer.train([str(corpus)], trainer)
+    # llama.cpp stops at Qwen's markers by name. It can know of the others only from the file.
+    start, end = ("<|im_start|>", "<|im_end|>") if style == "qwen" else ("<turn>", "</turn>")
+    tokenizer.add_special_tokens(["<text>", "</text>", start, end])
+    if llama3:
+        opening = [("<text>", tokenizer.token_to_id("<text>"))]
+        tokenizer.post_processor = processors.TemplateProcessing(single="<text> $A", special_tokens=opening)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "</text>", "bos_token": "<text>" if llama3 else None}
+    config["chat_template"] = template("{{ bos_token }}" if llama3 else "", start, end)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def llama2(folder: Path, corpus: Path) -> None:
+    """A SentencePiece model with llama2.c's settings, and no chat template."""
+    sentencepiece.SentencePieceTrainer.train(
+        input=str(corpus),
+        model_prefix=str(folder / "tokenizer"),
+        model_type="bpe",
+        vocab_size=VOCAB,
+        byte_fallback=True,
+        split_digits=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )

@@ -1,0 +1,36 @@
+//! What anetrain writes, run in transformers, peft, llama.cpp and, if asked, Ollama.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::tools;
+
+/// Arguments of `cargo xtask interop`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Instead of tiny models, fine-tune SmolLM2-135M-Instruct, which is downloaded
+    #[arg(long)]
+    smollm2: bool,
+    /// Also load each Modelfile into this `ollama` program, on a server of the check's own
+    #[arg(long, value_name = "PATH")]
+    ollama: Option<PathBuf>,
+}
+
+/// Has `py/interop.py` train and export models, and compare the other programs' results with ours.
+pub fn run(args: &Args) -> Result<()> {
+    let binary = tools::anetrain()?;
+    // The example gives our ids and logits. A binary that was built elsewhere may have it alongside.
+    let mut logits = binary.with_file_name("examples/logits");
+    if std::env::var_os("ANETRAIN_BIN").is_none() || !logits.exists() {
+        tools::run(tools::cargo().args(["build", "--quiet", "--example", "logits"]))?;
+        logits = tools::target_dir().join("debug/examples/logits");
+    }
+    let mut python = tools::python_script("interop.py")?;
+    python.current_dir(tools::scratch("interop")?).arg(binary).arg(logits).arg(tools::llama_bin()?);
+    python.args(args.smollm2.then_some("--smollm2"));
+    if let Some(ollama) = &args.ollama {
+        python.arg("--ollama").arg(std::path::absolute(ollama)?);
+    }
+    tools::run(&mut python)
+}
