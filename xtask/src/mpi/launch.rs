@@ -88,11 +88,19 @@ impl Job {
         compare::records(&self.folder(), "loss").map_or(0, |records| records.len())
     }
 
-    pub fn wait_for_update(&mut self, step: usize) -> Result<()> {
+    /// Waits until this start of the run has made `count` more updates.
+    pub fn wait_for_updates(&mut self, count: usize) -> Result<()> {
+        // By the time of the summary, every rank has left its id, and the log is cut back to the checkpoint.
+        self.wait_until(|job| job.log().contains("Updates"))?;
+        let goal = self.updates() + count;
+        self.wait_until(|job| job.updates() >= goal)
+    }
+
+    fn wait_until(&mut self, reached: impl Fn(&Self) -> bool) -> Result<()> {
         let start = Instant::now();
-        while self.updates() < step {
+        while !reached(self) {
             let alive = self.child.try_wait()?.is_none() && start.elapsed() < PATIENCE;
-            ensure!(alive, "the job did not reach update {step}:\n{}", self.log());
+            ensure!(alive, "the job ended or stalled:\n{}", self.log());
             sleep(Duration::from_millis(2));
         }
         Ok(())

@@ -157,25 +157,28 @@ fn one_faulty_device(case: &Case) -> Result<()> {
 
 /// One run that is killed twice and stopped once, each time resumed by another number of ranks.
 fn stops(case: &Case) -> Result<()> {
-    const LONG: &str = "--steps 120 --save-every 10";
-    let resume = |ranks| case.start("stops", &vec![with(&[], "--resume run --threads 1"); ranks]);
-    let mut job = case.start("stops", &vec![case.flags("cpu", LONG); 2])?;
-    for (step, victim, next) in [(15, 1, 3), (45, 0, 2)] {
-        job.wait_for_update(step)?;
+    // The run is given its end last, so that it cannot finish before a signal comes.
+    let until = |steps: usize| format!("--schedule constant --save-every 10 --eval-every 25 --steps {steps}");
+    let resume =
+        |ranks, more: &str| case.start("stops", &vec![with(&[], &format!("--resume run {more}")); ranks]);
+    let mut job = case.start("stops", &vec![case.flags("cpu", &until(1_000_000)); 2])?;
+    for (victim, next) in [(1, 3), (0, 2)] {
+        job.wait_for_updates(15)?;
         job.signal("KILL", Some(victim))?;
         let killed = Instant::now();
         ensure!(!job.wait(Duration::from_secs(60))?.success(), "the job succeeded though a rank was killed");
         println!("rank {victim} killed: the job ended {:.1} s later", killed.elapsed().as_secs_f64());
-        job = resume(next)?;
+        job = resume(next, "")?;
     }
-    job.wait_for_update(75)?;
+    job.wait_for_updates(15)?;
     job.signal("USR1", Some(1))?;
     let (status, made) = (job.wait(Duration::from_secs(60))?, job.updates());
-    ensure!(job.log().contains("after update"), "the job began again:\n{}", job.log());
+    ensure!(job.log().contains("Resuming"), "the job began again:\n{}", job.log());
     ensure!(status.code() == Some(130), "a stopped job ended with {status}:\n{}", job.log());
-    let job = resume(1)?.succeeds()?;
-    ensure!(job.log().contains(&format!("after update {made}\n")), "update {made} was lost:\n{}", job.log());
-    case.agrees("resumed by 3, 2 and 1 ranks", "cpu", &job, &case.alone("cpu", LONG)?)
+    let job = resume(1, &until(made + 10))?.succeeds()?;
+    let went_on = job.log().replace(',', "").contains(&format!("after update {made}\n"));
+    ensure!(went_on, "update {made} was lost:\n{}", job.log());
+    case.agrees("resumed by 3, 2 and 1 ranks", "cpu", &job, &case.alone("cpu", &until(made + 10))?)
 }
 
 fn refusals(case: &Case) -> Result<()> {
