@@ -15,6 +15,9 @@ use crate::run::trace::{HOST, Trace};
 use crate::run::{Accelerator, Halt, State};
 use crate::{Counters, Error, Notice, Options, Place, Plan, Result, Scales};
 
+/// Updating so few elements takes less time than handing the work to another thread.
+const SMALL_PARAMETER: usize = 1 << 14;
+
 /// A graph that is loaded in an [`Engine`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GraphId(usize);
@@ -164,7 +167,10 @@ impl Engine {
             info.name
         );
         let values = params.f32_mut(id).expect("trainable parameters are held in f32");
-        rayon::scope(|_| weights.update(id, adamw, [values, m, v], gradients.get(id)))?;
+        let (is_small, mut update) = (values.len() <= SMALL_PARAMETER, || {
+            weights.update(id, adamw, [values, m, v], gradients.get(id))
+        });
+        if is_small { update() } else { rayon::scope(|_| update()) }?;
         counters.host_busy += start.elapsed();
         trace.span(HOST, start, || format!("update: {}", params.schema().info(id).name));
         Ok(())

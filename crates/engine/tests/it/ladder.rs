@@ -144,14 +144,19 @@ impl Executable for FickleProgram {
     }
 }
 
+fn fickle_engine(broken: &Arc<AtomicBool>) -> Engine {
+    let simulator = Simulator::new(Profile::new(Chip::M1), Vec::new());
+    Engine::new(
+        SMALL.params(),
+        Some(Device::new(Fickle { simulator, broken: broken.clone() })),
+        Options::default(),
+    )
+}
+
 #[test]
 fn a_program_that_goes_wrong_after_its_self_check_is_caught_on_live_data() {
     let broken = Arc::new(AtomicBool::new(false));
-    let device = Device::new(Fickle {
-        simulator: Simulator::new(Profile::new(Chip::M1), Vec::new()),
-        broken: broken.clone(),
-    });
-    let mut engine = Engine::new(SMALL.params(), Some(device), Options::default());
+    let mut engine = fickle_engine(&broken);
     let graph = SMALL.loss(engine.params(), 1, 16, Some(Keep));
     engine.load(graph.clone()).unwrap();
     assert_eq!(engine.take_notices(), []);
@@ -166,4 +171,20 @@ fn a_program_that_goes_wrong_after_its_self_check_is_caught_on_live_data() {
             "an audit on live data",
         ],
     );
+}
+
+#[test]
+fn audits_go_on_after_the_first_batch() {
+    let broken = Arc::new(AtomicBool::new(false));
+    let mut engine = fickle_engine(&broken);
+    let (id, batch) = (engine.load(SMALL.loss(engine.params(), 1, 16, None)).unwrap(), SMALL.batch(1, 16, 1));
+    let mut run = || {
+        engine.run(id, &batch.feed()).unwrap();
+        told(&engine.take_notices())
+    };
+    assert_eq!(run(), "");
+    broken.store(true, Ordering::Relaxed);
+    // Audits rest for a multiple of their own time, so a slow machine needs no more runs than a fast one.
+    let told = (0..100_000).map(|_| run()).find(|told| !told.is_empty());
+    assert_told(&told.unwrap_or_default(), &["mlp forward` steps down", "an audit on live data"]);
 }
