@@ -36,7 +36,9 @@ impl Source {
         let (sender, downloads) = channel();
         let hub = Hub::from_env().on_download(move |download| {
             // The receiver is gone only once nobody waits for the download.
-            let _ = event_of(download).map(|event| sender.send(event));
+            if let Some(event) = event_of(download) {
+                let _ = sender.send(event);
+            }
         });
         let source = self.clone();
         let (model, tokenizer) = relay(&downloads, watch, move || source.find(&hub))?;

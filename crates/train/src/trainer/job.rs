@@ -94,6 +94,7 @@ impl Prepared {
         let sizes =
             [config.vocab, config.hidden, config.intermediate, config.layers, config.heads, config.kv_heads];
         identity.set("the model's config", format!("{} {sizes:?}", config.architecture.name()));
+        identity.set("the model's RoPE or norm setting", config.maths());
         identity
     }
 }

@@ -90,6 +90,10 @@ fn changed_data_settings_or_base_are_refused_and_nothing_is_lost() {
     train(lab.resume("run"), &cpu).fails("the training data has changed");
     lab.write("text.txt", &text);
 
+    let config = fs::read_to_string(lab.path("model/config.json")).unwrap();
+    lab.write("model/config.json", &config.replacen('{', r#"{"rope_theta": 500.0,"#, 1));
+    train(lab.resume("run"), &cpu).fails("RoPE or norm setting has changed");
+
     lab.write_model(|_, values| values[0] += 0.5);
     train(lab.resume("run"), &cpu).fails("the base model has changed");
     lab.write_model(|_, _| {});
