@@ -19,10 +19,11 @@ pub(crate) type Input = BufReader<Box<dyn Read>>;
 const BUFFER_BYTES: usize = 1 << 16;
 
 /// Signatures of files that are sometimes mistaken for data, with what to say of them.
-const FOREIGN: [(&[u8], &str); 6] = [
+const FOREIGN: [(&[u8], &str); 7] = [
     (b"PK\x03\x04", "is a zip archive or an Office file; unpack it, or save it as CSV"),
     (b"ARROW1", "is an Arrow file; save it as Parquet"),
     (b"\xfd7zXZ\0", "is compressed with xz; unpack it, or use gzip"),
+    (b"{\\rtf1", "is rich text; save it as plain text (in TextEdit: Format, Make Plain Text)"),
     (b"%PDF-", "is a PDF; extract its text first"),
     (b"\xff\xfe\0\0", "is UTF-32; save it as UTF-8"),
     (b"version https://git-lfs.github.com/spec/", "is a Git LFS pointer, not the data; run `git lfs pull`"),

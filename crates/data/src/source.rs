@@ -80,7 +80,7 @@ const COMPANIONS: [&str; 15] = [
 ];
 
 impl Source {
-    /// Looks at a file or folder. Nothing is read but the start of a file whose name does not tell its format.
+    /// Looks at a file or folder. No more is read than the start of one file.
     pub fn find(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let metadata = fs::metadata(path).in_file(path)?;
@@ -134,7 +134,10 @@ impl Files {
                 format!("mixes kinds of data: {first} and {other}; name one file, or move the others out");
             return Err(Error::file(origin, cause));
         }
-        let warnings = (!ignored.is_empty()).then_some(Warning::IgnoredFiles(ignored)).into_iter().collect();
+        let mut warnings = Vec::from_iter((!ignored.is_empty()).then_some(Warning::IgnoredFiles(ignored)));
+        if first.format == Format::Text && format_by_content(&first.path)? == Format::Json {
+            warnings.push(Warning::RowsAsText(first.path.clone()));
+        }
         let origin = if list.len() == 1 { first.path.clone() } else { origin.to_owned() };
         Ok(Self { origin, list, warnings })
     }

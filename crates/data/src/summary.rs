@@ -64,6 +64,8 @@ pub enum Warning {
         seq_len: usize,
         /// The length that would keep every row whole.
         needed: usize,
+        /// Whether they are all plain text, which could be a stream instead.
+        is_text: bool,
     },
     /// Rows that are left out.
     Skipped {
@@ -85,6 +87,8 @@ pub enum Warning {
     },
     /// A table has a title or other text above this header.
     LinesAboveHeader(Place),
+    /// A text file starts as JSON rows do.
+    RowsAsText(PathBuf),
     /// Chats went into a token file, which cannot mark targets.
     ChatsInStream,
     /// The data holds chats and the model has no template, so the built-in one is used.
@@ -140,11 +144,12 @@ impl fmt::Display for Warning {
                 let names = examples(paths.iter().map(|path| path.display()), total);
                 write!(f, "not reading {} in the data folder: {names}", count(total, "file"))
             }
-            Self::Cut { rows, first, seq_len, needed } => write!(
+            Self::Cut { rows, first, seq_len, needed, is_text } => write!(
                 f,
-                "cut {} to the sequence length of {seq_len} ({}); --seq-len {needed} would keep every row whole",
+                "cut {} to the sequence length of {seq_len} ({}); --seq-len {needed} would keep every row whole{}",
                 count(*rows, "row"),
                 examples(first.iter(), *rows),
+                if *is_text { ", and `anetrain data tokenize` would join them into a stream that loses nothing" } else { "" },
             ),
             Self::Skipped { rows, first, cause } => {
                 write!(f, "skipped {} ({}): {cause}", count(*rows, "row"), examples(first.iter(), *rows))
@@ -153,6 +158,12 @@ impl fmt::Display for Warning {
                 write!(f, "in {} ({}), {note}", count(*rows, "row"), examples(first.iter(), *rows))
             }
             Self::LinesAboveHeader(place) => write!(f, "not reading the lines above the header at {place}"),
+            Self::RowsAsText(path) => write!(
+                f,
+                "{} looks like JSON rows, but by its name it is read as plain text, brackets and all; to train on the \
+                 rows, name it .jsonl",
+                path.display(),
+            ),
             Self::ChatsInStream => f.write_str(
                 "a token file marks no targets, so the user's turns will be trained too; to train the answers alone, \
                  give the chats themselves to `anetrain train`",

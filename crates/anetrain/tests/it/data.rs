@@ -60,5 +60,6 @@ fn a_trained_tokenizer_makes_shards_that_equal_the_text() {
         ["a.txt", "shards"].map(|data| run(&format!("data check {data} --tokenizer shards --json")).json());
     assert_eq!((&shards["fingerprint"], &shards["tokens"]), (&text["fingerprint"], &many["tokens"]));
     assert_eq!(shards["warnings"], json!([]));
+    assert_eq!(run("data check shards --model tiny --json").json()["fingerprint"], text["fingerprint"]);
     run("data tokenize a.txt --out b.bin").fails(2, "--tokenizer");
 }

@@ -93,12 +93,21 @@ pub(super) fn parse(row: Value) -> Result<Row, String> {
     let found = find(|name| fields.0.get(name).is_some_and(is_filled))
         .or_else(|| find(|name| fields.0.contains_key(name)));
     let Some((form, main, answer)) = found else {
+        let is_row = |value: &Value| {
+            value.as_object().is_some_and(|row| find(|name| row.contains_key(name)).is_some())
+        };
+        if let Some((name, _)) = fields.0.iter().find(|(_, value)| is_row(&value[0])) {
+            return Err(format!("the rows are inside the field {}; save that list by itself", excerpt(name)));
+        }
         let names = fields.0.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         return Err(format!(
             "expected {EXPECTED}; found {}",
             if names.is_empty() { "no field".into() } else { excerpt(&names) }
         ));
     };
+    if fields.0[main].get("0").is_some() {
+        return Err("this is a table by columns; in pandas, write it with `orient=\"records\"`".into());
+    }
     let body = match form {
         Form::Text => Body::Text(fields.text(main)?),
         Form::Story => Body::Text(fields.text(main)?.trim().to_owned()),

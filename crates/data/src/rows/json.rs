@@ -60,6 +60,12 @@ pub(super) fn parse(bytes: &[u8], first_line: u64) -> Result<Value, String> {
             let cause = full.rsplit_once(" at line ").map_or(full.as_str(), |(cause, _)| cause);
             let cause =
                 if error.is_eof() { "the row ends before its quotes and brackets close" } else { cause };
+            let rest = text
+                .lines()
+                .nth(error.line().saturating_sub(1))
+                .and_then(|line| line.get(error.column().saturating_sub(1)..));
+            let is_curly = rest.is_some_and(|rest| rest.starts_with(['“', '”']));
+            let cause = if is_curly { "a curly quote stands where JSON needs a straight one" } else { cause };
             match error.line() as u64 {
                 ..=1 => format!("invalid JSON at column {}: {cause}", error.column()),
                 line => format!(

@@ -176,11 +176,13 @@ impl Tally {
         summary.cut = cut.rows;
         summary.warnings.extend(skipped);
         if cut.rows > 0 {
+            let is_text = summary.forms.keys().eq([&Form::Text.name()]);
             summary.warnings.push(Warning::Cut {
                 rows: cut.rows,
                 first: cut.first,
                 seq_len,
                 needed: max - 1,
+                is_text,
             });
         }
         let noted =

@@ -51,6 +51,7 @@ fn json_may_be_laid_out_in_any_way() {
     assert_clean("a.json", format!("[\n{},\n{},\n]", rows[0], rows[1]));
     assert_clean("a.jsonl", format!("{}\n\u{feff}{}", rows[0], rows[1]));
     assert_clean("unnamed", JSONL);
+    assert_has(&warnings(&read_with("a.jsonl.txt", JSONL, &BYTES, 8).unwrap()), "looks like JSON rows");
 }
 
 #[test]
@@ -77,7 +78,7 @@ fn a_cell_may_hold_messages_in_json_or_as_python_prints_them() {
 
 #[test]
 fn a_broken_file_is_named_with_its_line() {
-    let cases: [(&str, &[u8], &str); 11] = [
+    let cases: [(&str, &[u8], &str); 12] = [
         (
             "a.csv",
             b"prompt,completion\n\"a\nb\",c\nd,e,f\n",
@@ -96,6 +97,7 @@ fn a_broken_file_is_named_with_its_line() {
             b"[\n {\n  \"text\": \"a\"\n  \"id\": 1\n }\n]",
             "a.json:2: invalid JSON at line 4, column 3",
         ),
+        ("a.txt", b"{\\rtf1\\ansi", "a.txt: is rich text"),
         ("a.txt", b"one\ntwo\n\xff", "a.txt:3: is not UTF-8"),
     ];
     for (name, bytes, message) in cases {

@@ -69,9 +69,15 @@ struct Sample {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let view = &mut View::tasks();
     let source = args.input.find()?;
-    let valid = args.valid.as_ref().map(Source::find).transpose()?.map(|valid| valid.train).or(source.valid);
+    let valid = args
+        .valid
+        .as_ref()
+        .map(Source::find)
+        .transpose()?
+        .map(|found| found.valid.unwrap_or(found.train))
+        .or(source.valid);
     let (model, tokenizer) = args.vocabulary.open(view)?;
-    let (tokenizer, vocab_size) = settle_vocabulary(model.as_ref(), tokenizer, &source.train, view)?;
+    let (tokenizer, vocab_size) = settle_vocabulary(args, model.as_ref(), tokenizer, &source.train, view)?;
     let is_rows = source.train.kind() == Kind::Rows;
     let usual = match &model {
         Some(opened) => opened.default_seq_len(is_rows),
@@ -86,11 +92,24 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 
 /// The tokenizer that `train` would use, and the size that ids must stay below.
 fn settle_vocabulary(
+    args: &Args,
     model: Option<&Opened>,
     tokenizer: Option<Tokenizer>,
     files: &Files,
     view: &mut View,
 ) -> anyhow::Result<(Option<Tokenizer>, usize)> {
+    let is_open = args.vocabulary.tokenizer.is_none() && model.is_none_or(|opened| opened.model.is_preset());
+    if is_open
+        && files.kind() == Kind::Tokens
+        && let Some(beside) = Tokenizer::find(args.input.path())?
+    {
+        let vocab_size = beside.vocab_size();
+        output::note(format!(
+            "using the tokenizer of {vocab_size} tokens in {}",
+            args.input.path().display()
+        ));
+        return Ok((Some(beside), vocab_size));
+    }
     let rows = model.map(|opened| opened.model.config().vocab);
     let tokenizer = match (tokenizer, model) {
         (None, None) if files.kind() != Kind::Tokens => {
