@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod answer;
 mod bench;
 mod ci;
 mod compare;
@@ -24,6 +25,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about = "Checks and chores that need more than `cargo test`")]
 enum Task {
+    /// Compare the greedy answer of SmolLM2-135M-Instruct, which is downloaded, with transformers'
+    Answer,
     /// Time training on the CPU beside eager and compiled PyTorch
     Bench(bench::Args),
     /// Run every check that CI runs after `cargo test --workspace`
@@ -58,6 +61,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Answer => answer::run(),
         Task::Bench(args) => bench::run(&args),
         Task::Ci(args) => ci::run(&args),
         Task::Examples => ci::examples(),

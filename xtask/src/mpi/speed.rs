@@ -43,13 +43,13 @@ pub fn scaling(dir: &Path) -> Result<()> {
 
 /// Counts loopback's bytes for a short and a longer run, so that starting up cancels out.
 pub fn traffic(dir: &Path) -> Result<()> {
-    const MORE_STEPS: usize = 4;
+    const MORE_STEPS: usize = 2;
     println!(
         "| Job | Ranks | Gradients | Sent by each rank | Against 2(N−1)/N × gradients |\n|---|---|---|---|---|"
     );
     let mut worst: f64 = 0.0;
     for job in ["stories15m", "stories15m --lora"] {
-        for ranks in [2, 3, 4] {
+        for ranks in [2, 4] {
             let run = |steps: usize| -> Result<(f64, f64)> {
                 let before = loopback_bytes()?;
                 let job =

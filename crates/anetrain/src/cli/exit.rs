@@ -1,7 +1,5 @@
 //! Turns a command's result into a message and an exit status.
 
-#![allow(dead_code)]
-
 use std::fmt;
 use std::process::ExitCode;
 

@@ -1,7 +1,5 @@
 //! The flags for W8A8, the same in every command that only runs a model.
 
-#![allow(dead_code)]
-
 use std::path::PathBuf;
 
 use anetrain_graph::Params;

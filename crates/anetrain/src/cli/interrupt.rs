@@ -1,7 +1,5 @@
 //! Ctrl-C and SIGTERM, for commands that have something to finish first.
 
-#![allow(dead_code)]
-
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};

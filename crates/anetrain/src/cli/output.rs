@@ -3,8 +3,6 @@
 //! Unlike `println!`, these survive a closed pipe, and they keep control characters in data, file names and
 //! generated text from reaching a terminal as commands.
 
-#![allow(dead_code)]
-
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};

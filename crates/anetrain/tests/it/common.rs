@@ -1,7 +1,5 @@
 //! Runs the binary: `anetrain(dir, &["plan", "--model", "tiny", "--json"]).json()`.
 
-#![allow(dead_code)]
-
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 

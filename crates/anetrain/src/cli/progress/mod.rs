@@ -1,7 +1,5 @@
 //! Shows a run's events on standard error, and mirrors them for TensorBoard.
 
-#![allow(dead_code)]
-
 mod dashboard;
 mod live;
 mod tensorboard;

@@ -18,7 +18,7 @@ pub fn summary(job: &Summary) -> Vec<(&'static str, String)> {
         lines.push(("Resuming", format!("after update {}", count(job.first_step))));
     }
     if let Some(seconds) = job.seconds_left {
-        lines.push(("Finish", format!("in about {} (predicted)", duration(seconds))));
+        lines.push(("Finish", format!("in about {} (predicted)", duration(seconds.max(1.0)))));
     }
     lines
 }
@@ -49,10 +49,14 @@ pub fn job_lines(job: &Summary) -> Vec<(&'static str, String)> {
 
 fn updates(job: &Summary) -> String {
     let steps = job.steps.map_or("until the time is up".into(), count);
-    let epochs = job.epochs.map_or(String::new(), |epochs| format!(" ({} epochs)", number(epochs)));
+    let epochs = job.epochs.map_or(String::new(), |epochs| match epochs {
+        ..0.01 => " (under 0.01 epochs)".into(),
+        _ => format!(" ({} epochs)", number(epochs)),
+    });
     let batches = if job.grad_accum > 1 { format!("{} × ", job.grad_accum) } else { String::new() };
     let up_to = if job.example_kind == "rows" { "up to " } else { "" };
     let (batch, kind, length) = (job.batch_size, &job.example_kind, job.seq_len);
+    let kind = kind.strip_suffix('s').filter(|_| batch == 1).unwrap_or(kind);
     format!("{steps}{epochs}, each {batches}{batch} {kind} of {up_to}{length} tokens")
 }
 
