@@ -152,7 +152,9 @@ impl Config {
     }
 
     fn refuse_variants(&self, f: Fields<'_>) -> Result<(), String> {
-        if let Some(other) = f.text("hidden_act")?.filter(|name| !matches!(*name, "silu" | "swish")) {
+        if let Some(other) =
+            f.text("hidden_act")?.filter(|name| !matches!(&*name.to_ascii_lowercase(), "silu" | "swish"))
+        {
             return Err(format!("the activation `{other:.60}` is not supported; `silu` is"));
         }
         if let Some(key) = ["quantization_config", "quantization"].into_iter().find(|k| f.get(k).is_some()) {

@@ -90,6 +90,11 @@ pub(crate) fn write_json(path: &Path, object: Object) -> Result<()> {
     write_file(path, format!("{:#}\n", Value::Object(object)).as_bytes())
 }
 
+/// Some writers spell 64 as 64.0.
+fn whole(value: &Value) -> Option<usize> {
+    value.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as usize)
+}
+
 /// Typed access to a JSON object, with errors that name the key. `null` counts as absent.
 #[derive(Clone, Copy)]
 pub(crate) struct Fields<'a>(pub &'a Object);
@@ -110,7 +115,6 @@ impl<'a> Fields<'a> {
     }
 
     pub fn count(self, key: &str) -> Result<Option<usize>, String> {
-        let whole = |v: &Value| v.as_f64().filter(|x| *x >= 0.0 && x.fract() == 0.0).map(|x| x as usize);
         self.typed(key, "a whole number", whole)
     }
 
@@ -135,7 +139,7 @@ impl<'a> Fields<'a> {
         let read = |value: &Value| {
             let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             let present = list.iter().filter(|id| id.as_i64() != Some(-1));
-            present.map(|id| u32::try_from(id.as_u64()?).ok()).collect::<Option<Vec<u32>>>()
+            present.map(|id| u32::try_from(whole(id)?).ok()).collect::<Option<Vec<u32>>>()
         };
         Ok(self.typed(key, "a token id or a list of them", read)?.unwrap_or_default())
     }

@@ -18,6 +18,9 @@ use crate::{Config, Dtype, Model};
 pub(crate) const NORM_EPS: f64 = 1e-5;
 pub(crate) const ROPE_THETA: f64 = 10_000.0;
 
+/// The extension under which a tokenizer that `run.c` cannot use lies beside its model.
+pub(crate) const FOREIGN_TOKENIZER: &str = "tokenizer.json";
+
 const MAGIC: i32 = 0x616b_3432;
 const LEGACY_HEADER_BYTES: u64 = 28;
 const HEADER_BYTES: u64 = 256;
@@ -64,11 +67,14 @@ pub(crate) fn open(path: &Path) -> Result<Model> {
     let tokenizers = [own, format!("tok{}", config.vocab), "tokenizer".into()];
     let files =
         tokenizers.iter().flat_map(|stem| ["json", "model", "bin"].map(|kind| format!("{stem}.{kind}")));
+    let tokenizer = files.map(|name| path.with_file_name(name)).find(|file| file.is_file() && file != path);
+    // An export writes this file for a tokenizer that is not Llama 2's kind, whose ids 1 and 2 may be text.
+    let foreign = tokenizer == Some(path.with_extension(FOREIGN_TOKENIZER));
+    let config = if foreign { Config { bos: None, eos: Vec::new(), ..config } } else { config };
     let mut model = Model::new(path.display().to_string(), Origin::Local(path.into()), config);
-    model.tokenizer = files.map(|name| path.with_file_name(name)).find(|file| file.is_file() && file != path);
-    model.checkpoint = checkpoint.interleaved().into();
+    (model.tokenizer, model.checkpoint) = (tokenizer, checkpoint.interleaved().into());
     // llama2.c's data separates texts by the start token, and run.c stops there.
-    model.add_stop_ids(&[1]);
+    model.add_stop_ids(&Vec::from_iter(model.config.bos));
     Ok(model)
 }
 

@@ -109,10 +109,8 @@ impl Model {
     /// Writes a file for llama.cpp and Ollama, with the tokenizer, its template and the stop ids.
     pub fn export_gguf(&self, path: &Path, kind: GgufType, vocabulary: &Vocabulary<'_>) -> Result<Exported> {
         let config = self.config();
-        if config.architecture == Architecture::Qwen3 && config.attention_bias {
-            return Err(Error::Request(
-                "llama.cpp's Qwen3 has no attention biases, and this model has".into(),
-            ));
+        if let Some(model) = unsupported(config) {
+            return Err(Error::Request(format!("llama.cpp cannot run {model}; export it as hf")));
         }
         let pieces = Pieces::read(vocabulary, Some(config.vocab)).map_err(Error::Request)?;
         let mut header = Header::default();
@@ -147,6 +145,16 @@ impl Model {
         }
         file.commit()?;
         Ok(merger.finish(vec![path.into()], warnings))
+    }
+}
+
+fn unsupported(config: &Config) -> Option<&'static str> {
+    match config.architecture {
+        Architecture::Qwen2 if config.heads * config.head_dim != config.hidden => {
+            Some("a Qwen2 whose heads do not add up to its width")
+        }
+        Architecture::Qwen3 if config.attention_bias => Some("a Qwen3 with attention biases"),
+        _ => None,
     }
 }
 

@@ -8,9 +8,9 @@ use anetrain_graph::Data;
 use super::vocabulary::{Kind, Pieces, Scheme};
 use super::{Exported, Merger, Vocabulary};
 use crate::config::EMBEDDING;
-use crate::error::{Error, Result};
+use crate::error::{At, Error, Result};
 use crate::files::{Staged, write_file};
-use crate::llama2c::{NORM_EPS, ROPE_THETA, Section, sections};
+use crate::llama2c::{FOREIGN_TOKENIZER, NORM_EPS, ROPE_THETA, Section, sections};
 use crate::rope::{Pairing, Rope, re_pair};
 use crate::tensor_file::write_values;
 use crate::{Architecture, Config, Dtype, Model};
@@ -110,7 +110,7 @@ fn write_tokenizer(
             "run.c reads only Llama 2's kind of tokenizer, so it cannot turn this model's ids into text"
                 .into(),
         );
-        let path = model.with_extension("tokenizer.json");
+        let path = model.with_extension(FOREIGN_TOKENIZER);
         return write_file(&path, vocabulary.json.as_bytes()).map(|()| path);
     };
     let spell = |(id, token): (usize, &String)| match id {
@@ -123,6 +123,11 @@ fn write_tokenizer(
         bytes.extend(score.to_le_bytes());
         bytes.extend((token.len() as u32).to_le_bytes());
         bytes.extend(token.as_bytes());
+    }
+    // An earlier export's would be found first.
+    let stale = model.with_extension(FOREIGN_TOKENIZER);
+    if stale.exists() {
+        std::fs::remove_file(&stale).at(&stale)?;
     }
     let path = model.with_extension("tokenizer.bin");
     write_file(&path, &bytes).map(|()| path)

@@ -48,7 +48,7 @@ fn a_config_reads_however_it_was_saved() {
     }
     let loose = with_config(
         QWEN2,
-        &json!({"model_type": "Qwen2", "hidden_size": 64.0, "comment": "mine", "sliding_window": 4096}),
+        &json!({"model_type": "Qwen2", "hidden_act": "SiLU", "hidden_size": 64.0, "eos_token_id": 2.0, "comment": "mine", "sliding_window": 4096}),
     );
     assert_eq!(logits(&open(&loose).unwrap()), logits(&open(&folder).unwrap()));
 }

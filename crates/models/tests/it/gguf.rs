@@ -187,3 +187,17 @@ fn a_templates_text_stays_text_in_the_modelfile_and_anothers_modelfile_is_kept()
     assert_eq!((modelfile.matches("\"\"\"").count(), modelfile.matches("{{.X").count()), (2, 0));
     assert!(modelfile.contains("system:{{ .System }}"), "{modelfile}");
 }
+
+#[test]
+fn a_shape_that_llama_cpp_lacks_is_not_exported() {
+    for (model, changes) in [(QWEN2, json!({"head_dim": 32})), (QWEN3, json!({"attention_bias": true}))] {
+        let folder = with_config(model, &changes);
+        fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+        let exported = open(&folder).unwrap().export_gguf(
+            &folder.path().join("m.gguf"),
+            GgufType::Q8_0,
+            &with_eos(&gpt2()),
+        );
+        assert_refused(exported, "llama.cpp cannot run");
+    }
+}

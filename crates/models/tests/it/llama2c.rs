@@ -138,3 +138,28 @@ fn what_run_c_cannot_compute_is_not_exported() {
     }
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
+
+#[test]
+fn ids_one_and_two_end_a_text_only_with_llama_2s_kind_of_tokenizer() {
+    let (model, folder) = (open(fixture(GQA)).unwrap(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("model.bin");
+    let byte_level =
+        json!({"pre_tokenizer": {"type": "ByteLevel"}, "model": {"vocab": {"!": 0, "#": 1}, "merges": []}});
+    let tokens = ["<unk>", "<s>", "</s>"]
+        .map(String::from)
+        .into_iter()
+        .chain((0..256).map(|b| format!("<0x{b:02X}>")));
+    let vocab: serde_json::Value = tokens.zip(0..).collect();
+    let llama2 = json!({"normalizer": {"type": "Prepend"}, "model": {"vocab": vocab, "merges": [], "byte_fallback": true}});
+    for (json, file, stops) in
+        [(byte_level, "model.tokenizer.json", &[][..]), (llama2, "model.tokenizer.bin", &[2, 1])]
+    {
+        let json = json.to_string();
+        let mut vocabulary = anetrain_models::Vocabulary::new(&json);
+        vocabulary.bos = Some(1);
+        model.export_llama2c(&path, Some(&vocabulary)).unwrap();
+        let read = open(&path).unwrap();
+        assert!(read.tokenizer_path().unwrap().ends_with(file));
+        assert_eq!(read.stop_ids(), stops);
+    }
+}
