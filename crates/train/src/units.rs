@@ -1,4 +1,12 @@
-//! Quantities in words.
+//! Quantities and paths in words.
+
+use std::path::Path;
+
+/// A path as it would be typed in a shell.
+pub fn typed(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).as_deref().unwrap_or(&text).to_owned()
+}
 
 /// `1.5 GB`, in powers of ten.
 pub fn bytes(count: u64) -> String {

@@ -111,6 +111,13 @@ fn mistakes_have_their_status_and_leave_nothing_behind() {
 }
 
 #[test]
+fn advice_can_be_pasted_into_a_shell() {
+    let mut args: Vec<_> = JOB.split(' ').collect();
+    args.extend(["--out", "my run", "--steps", "50", "--warmup", "50", "--lr", "20", "--save-every", "1"]);
+    anetrain(folder(), &args).fails(1, "--model 'my run' and a lower --lr");
+}
+
+#[test]
 fn the_benchmark_divides_tokens_by_time_and_writes_nothing() {
     let dir = folder();
     let finished = run(

@@ -8,7 +8,7 @@ use anetrain_engine::Scales;
 use super::{Files, Run};
 use crate::run::Slot;
 use crate::run::checkpoint::Header;
-use crate::{Error, Event, Result, SaveReason, Saved, group};
+use crate::{Error, Event, Result, SaveReason, Saved, group, units};
 
 impl Run<'_> {
     /// Writes a checkpoint and then the model, with the engine's `scales` as they were after the last update.
@@ -63,7 +63,7 @@ impl Run<'_> {
     }
 
     fn unsaved(&self, error: Error) -> Error {
-        let out = self.settings.out.display();
+        let out = units::typed(&self.settings.out);
         let advice = match self.clock.saved_step {
             Some(step) => format!(
                 "The checkpoint of step {step} is whole; once this is mended, go on with --resume {out}"

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Run;
 use crate::learner::Pass;
 use crate::schedule::Moment;
-use crate::{Error, Event, Outcome, Result, SaveReason, Update, group, system};
+use crate::{Error, Event, Outcome, Result, SaveReason, Update, group, system, units};
 
 /// The run stops when this many steps in a row diverge.
 const MOST_SKIPPED: u32 = 5;
@@ -230,7 +230,7 @@ impl Run<'_> {
     }
 
     fn diverged(&self, how: &str) -> Error {
-        let out = self.settings.out.display();
+        let out = units::typed(&self.settings.out);
         let advice = match self.clock.saved_step {
             _ if self.state.applied == 0 => {
                 "No update was made, so the starting weights must be damaged".into()

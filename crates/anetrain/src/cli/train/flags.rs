@@ -23,10 +23,10 @@ macro_rules! given {
 #[command(next_help_heading = "Optimizer")]
 pub struct Optimizer {
     /// End after N updates
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Schedule", display_order = 0)]
     steps: Option<u64>,
     /// End after this long, such as 8h or 1h30m, with the schedule fitted to it
-    #[arg(long, value_parser = quantity::duration)]
+    #[arg(long, value_parser = quantity::duration, help_heading = "Schedule", display_order = 1)]
     time: Option<Duration>,
     /// The peak learning rate [default: by the job and the model's width]
     #[arg(long, value_name = "X")]
@@ -85,19 +85,19 @@ pub struct Run {
     overwrite: bool,
 
     /// End after this many passes over the data [default: 1, or up to 10 of little data]
-    #[arg(long, value_name = "X", help_heading = "Optimizer")]
+    #[arg(long, value_name = "X", help_heading = "Schedule")]
     pub epochs: Option<f64>,
     /// How the rate falls after the warm-up [default: cosine]
-    #[arg(long, ignore_case = true, help_heading = "Optimizer")]
+    #[arg(long, ignore_case = true, help_heading = "Schedule")]
     schedule: Option<Fall>,
     /// Updates over which the rate rises [default: 5 % of the run, up to 1,000; 0 if constant]
-    #[arg(long, value_name = "N", help_heading = "Optimizer")]
+    #[arg(long, value_name = "N", help_heading = "Schedule")]
     warmup: Option<u64>,
     /// The rate to which the schedule falls [default: a tenth of --lr]
-    #[arg(long, value_name = "X", help_heading = "Optimizer")]
+    #[arg(long, value_name = "X", help_heading = "Schedule")]
     min_lr: Option<f64>,
     /// Take the windows or rows in file order
-    #[arg(long, help_heading = "Optimizer")]
+    #[arg(long, help_heading = "Schedule")]
     no_shuffle: bool,
 
     /// A file or folder to validate on [default: the data folder's valid.* files]
@@ -106,7 +106,7 @@ pub struct Run {
     /// The share to hold out from the end of the data; 0 for none [default: 0.05, up to 256 examples]
     #[arg(long, value_name = "X", help_heading = "Validation")]
     valid_fraction: Option<f64>,
-    /// Updates between validations; 0 for only the last [default: about ten a run]
+    /// Updates between validations; 0 for only the last [default: up to ten a run, if they cost little]
     #[arg(long, value_name = "N", help_heading = "Validation")]
     eval_every: Option<u64>,
     /// A prompt to answer before fine-tuning, at validations and at the end; may be repeated

@@ -94,7 +94,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         result["device"] = device.into();
         output::json(&result)?;
     }
-    let out = outcome.out.display();
+    let out = outcome.out.to_string_lossy();
+    let out = shlex::try_quote(&out)?;
     if outcome.interrupted {
         let step = count(outcome.steps);
         return Err(interrupted(format!(
@@ -116,7 +117,7 @@ impl Args {
         match (resume, out) {
             (None, _) if !missing.is_empty() => Err(usage(format!(
                 "a new run needs {}; to go on with one, give --resume DIR",
-                missing.join(" and ")
+                missing.join(", ")
             ))),
             (Some(resume), Some(out)) if resume != out => Err(usage(
                 "a run goes on in its own folder; leave out --out, or copy the folder and resume the copy",
