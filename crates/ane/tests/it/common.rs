@@ -6,6 +6,9 @@ use std::ops::Deref;
 use anetrain_ane::{Device, Profile, Result};
 use anetrain_mil::{Builder, DType, Op, Program, Var, WeightWriter};
 
+/// A function of one value.
+pub type Curve = fn(f32) -> f32;
+
 /// A builder that keeps the values of its inputs and its weight file.
 #[derive(Default)]
 pub struct Sketch {

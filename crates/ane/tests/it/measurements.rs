@@ -4,7 +4,7 @@
 use anetrain_ane::Chip::{self, M1, M2, M3, M4, M5};
 use anetrain_mil::{Conv, DType, GeluMode, Op, Unary};
 
-use crate::common::{Sketch, eighths, evaluate, mapped, rounded};
+use crate::common::{Curve, Sketch, eighths, evaluate, mapped, rounded};
 
 const INFINITY: f32 = f32::INFINITY;
 const NAN: f32 = f32::NAN;
@@ -136,7 +136,7 @@ fn a_cast_to_uint8_saturates_with_ties_away_from_zero() {
 fn each_activation_table_is_as_far_off_as_reported() {
     let sweep = Vec::from_iter((-2048..2048).map(|step| step as f32 / 512.0));
     let gelu = |x: f32| 0.5 * x * (1.0 + (0.797_884_6 * (x + 0.044_715 * x.powi(3))).tanh());
-    let cases: [(Op, fn(f32) -> f32, f32); 6] = [
+    let cases: [(Op, Curve, f32); 6] = [
         (Op::Unary(Unary::Sigmoid), |x| 1.0 / (1.0 + (-x).exp()), 0.0034),
         (Op::Unary(Unary::Tanh), f32::tanh, 0.0017),
         (Op::Gelu(GeluMode::Tanh), gelu, 0.0059),

@@ -6,9 +6,11 @@ use anetrain_mil::{Binary, Conv, DType, GeluMode, Literal, Op, Reduce, Slice, Un
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::common::{Sketch, eighths, evaluate, mapped, rounded};
+use crate::common::{Curve, Sketch, eighths, evaluate, mapped, rounded};
 
 type Index = [usize; 4];
+type Pairing = fn(f32, f32) -> f32;
+type Folding = fn(&[f32]) -> f32;
 
 /// Values, and the shape through which they are indexed. An axis of extent 1 is broadcast.
 struct Array(Index, Vec<f32>);
@@ -66,7 +68,7 @@ proptest! {
     #[test]
     fn binary_ops_broadcast(shape in shapes(), marks: [[bool; 4]; 2]) {
         let (x, y) = (Array::new(1, collapsed(shape, marks[0])), Array::new(2, collapsed(shape, marks[1])));
-        let cases: [(Binary, fn(f32, f32) -> f32); 12] = [
+        let cases: [(Binary, Pairing); 12] = [
             (Binary::Add, |x, y| x + y),
             (Binary::Sub, |x, y| x - y),
             (Binary::Mul, |x, y| x * y),
@@ -179,7 +181,7 @@ proptest! {
     fn reductions_take_any_axes(shape in shapes(), mut marks: [bool; 4], axis in 0..4usize, keep_dims: bool) {
         marks[axis] = true;
         let (x, axes) = (Array::new(1, shape), Vec::from_iter((0..4).filter(|&axis| marks[axis])));
-        let cases: [(Reduce, fn(&[f32]) -> f32); 6] = [
+        let cases: [(Reduce, Folding); 6] = [
             (Reduce::Sum, |terms| terms.iter().sum()),
             (Reduce::Mean, |terms| terms.iter().sum::<f32>() / terms.len() as f32),
             (Reduce::Max, |terms| terms.iter().copied().fold(f32::MIN, f32::max)),
@@ -223,7 +225,7 @@ proptest! {
 
 #[test]
 fn functions_of_one_value_are_within_one_rounding() {
-    let cases: [(Op, fn(f32) -> f32); 23] = [
+    let cases: [(Op, Curve); 23] = [
         (Op::Unary(Unary::Abs), f32::abs),
         (Op::Unary(Unary::Atan), f32::atan),
         (Op::Unary(Unary::Ceil), f32::ceil),

@@ -148,6 +148,7 @@ pub(super) fn transpose(
     for top in (0..whole_rows).step_by(8) {
         let lines: [&[[f16; 8]]; 8] =
             std::array::from_fn(|i| from[(top + i) * from_stride..][..whole_columns].as_chunks().0);
+        #[allow(clippy::needless_range_loop, reason = "it indexes all eight lines")]
         for square in 0..columns / 8 {
             let mut at = square * 8 * to_stride + top;
             for line in transpose_square(std::array::from_fn(|i| lines[i][square])) {
