@@ -75,8 +75,15 @@ pub(crate) fn for_each<T: Send>(
     mut visit: impl FnMut(&Path, u64, T) -> Result<()>,
 ) -> Result<Vec<Warning>> {
     let counter = meter.counter.clone();
-    let mut batch =
-        Batch { records: Vec::new(), bytes: 0, bad: Vec::new(), work: &work, visit: &mut visit, meter };
+    let mut batch = Batch {
+        records: Vec::new(),
+        bytes: 0,
+        bad: Vec::new(),
+        last: (Path::new(""), 0, 0),
+        work: &work,
+        visit: &mut visit,
+        meter,
+    };
     let mut warnings = Vec::new();
     for file in &files.list {
         let path = file.path.as_path();
@@ -98,6 +105,8 @@ struct Batch<'a, 'm, T> {
     records: Vec<(&'a Path, u64, Record)>,
     bytes: usize,
     bad: Vec<(Place, String)>,
+    /// The last row's file and line, and how many rows started there. A whole array may lie on one line.
+    last: (&'a Path, u64, u64),
     work: &'a (dyn Fn(Row) -> Result<T, Refusal> + Sync),
     visit: &'a mut dyn FnMut(&Path, u64, T) -> Result<()>,
     meter: &'a mut Meter<'m>,
@@ -133,6 +142,8 @@ impl<'a, T: Send> Batch<'a, '_, T> {
         results.sort_unstable_by_key(|(index, ..)| *index);
         self.bytes = 0;
         for (_, path, line, result) in results {
+            let on_line = if line == self.last.1 && path == self.last.0 { self.last.2 + 1 } else { 1 };
+            self.last = (path, line, on_line);
             let Refusal { cause, is_final } = match result {
                 Ok(value) => {
                     (self.visit)(path, line, value)?;
@@ -140,6 +151,7 @@ impl<'a, T: Send> Batch<'a, '_, T> {
                 }
                 Err(refusal) => refusal,
             };
+            let cause = if on_line > 1 { format!("row {on_line} of this line: {cause}") } else { cause };
             self.bad.push((Place::new(path, line), cause));
             if is_final || self.bad.len() == MAX_BAD_ROWS {
                 return Err(Error::Rows { rows: std::mem::take(&mut self.bad), more: true });

@@ -78,7 +78,7 @@ fn a_cell_may_hold_messages_in_json_or_as_python_prints_them() {
 
 #[test]
 fn a_broken_file_is_named_with_its_line() {
-    let cases: [(&str, &[u8], &str); 12] = [
+    let cases: [(&str, &[u8], &str); 13] = [
         (
             "a.csv",
             b"prompt,completion\n\"a\nb\",c\nd,e,f\n",
@@ -97,6 +97,7 @@ fn a_broken_file_is_named_with_its_line() {
             b"[\n {\n  \"text\": \"a\"\n  \"id\": 1\n }\n]",
             "a.json:2: invalid JSON at line 4, column 3",
         ),
+        ("a.json", br#"[{"text": "a"}, {"text": "b"}, {}]"#, "a.json:1: row 3 of this line: expected"),
         ("a.txt", b"{\\rtf1\\ansi", "a.txt: is rich text"),
         ("a.txt", b"one\ntwo\n\xff", "a.txt:3: is not UTF-8"),
     ];
