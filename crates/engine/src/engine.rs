@@ -236,6 +236,10 @@ impl Engine {
     pub fn set_scales(&mut self, scales: Scales) {
         if scales.stepped_down != self.state.scales.stepped_down {
             self.outdate_plans();
+            let places = scales.stepped_down.difference(&self.state.scales.stepped_down);
+            self.state.notices.extend(places.map(|place| {
+                Notice::Other(format!("`{place}` stepped down earlier in this run, and stays down"))
+            }));
         }
         self.state.scales = scales;
     }

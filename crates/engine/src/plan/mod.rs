@@ -176,13 +176,13 @@ fn climb_down(graph: &Graph, items: &[Item], top: Rung, stepped_down: &BTreeSet<
         }
         _ => vec![item.clone()],
     };
-    let from_matmul = |item: Item| match &item {
-        &Item::Product { node, ref label }
+    let from_matmul = |item: Item| match item {
+        Item::Product { node, ref label }
             if stepped_down.contains(label) || barred(&tiled::product_tiles(graph, graph.node(node)).1) =>
         {
             Item::Host(node)
         }
-        &Item::Head { node, ref label } => {
+        Item::Head { node, ref label } => {
             let is_param =
                 |operand: usize| matches!(graph.op_of(graph.node(node).inputs[operand]), Op::Param(_));
             let is_classifier =

@@ -106,6 +106,12 @@ fn a_norm_with_one_massive_row_goes_to_the_host() {
     let notices = told(&check(&mut engine, b.finish(), &batch.feed(), TOLERANCE));
     assert!(notices.contains("the norm 0.attention.norm.weight steps down to the host"), "{notices}");
     assert!(notices.contains("100.0 % of the matrix FLOPs"), "{notices}");
+
+    let mut resumed =
+        Engine::new(engine.params().clone(), Some(simulator(&[])), options(|o| o.norms = Place::Ane));
+    resumed.set_scales(engine.scales());
+    let notices = told(&check(&mut resumed, b.finish(), &batch.feed(), TOLERANCE));
+    assert!(notices.contains("stays down") && !notices.contains("steps down"), "{notices}");
 }
 
 #[test]
