@@ -181,7 +181,7 @@ impl Dashboard {
     /// Only the end of a long prompt is shown, to leave room for the model's text.
     fn sample_line(&self, width: u16) -> Option<Line<'static>> {
         let Sample { prompt, text, .. } = self.sample.as_ref()?;
-        let prompt = one_line(prompt);
+        let prompt = one_line(prompt.trim());
         let prompt = match prompt.char_indices().nth_back(usize::from(width / 2)) {
             Some((at, _)) if at > 0 => format!("…{}", &prompt[at..]),
             _ => prompt,
