@@ -112,3 +112,28 @@ fn sums_along_rows_and_columns_are_exact_on_integers() {
         }
     }
 }
+
+#[test]
+fn every_instruction_set_treats_the_edges_of_fp16_as_the_portable_code_does() {
+    let edges = [0, 1, 0x3ff, 0x400, 0x3c01, 0x77ff, 0x7800, 0x7bff, 0x7c00, 0x7c01, 0x7e00];
+    let x = Vec::from_iter(edges.iter().flat_map(|bits| [*bits, bits | 0x8000]).map(f16::from_bits));
+    let n = x.len();
+    let views = [[n, 1], [1, n]].map(|shape| View::broadcast(&shape, &[n, n]));
+    let side = |terms_last| Operand { batch: View::broadcast(&[], &[]), lanes: n, terms_last };
+    let outer_product = Matmul { left: side(true), right: side(false), terms: 1 };
+    for (rounding, flushes_subnormals) in [(Rounding::TiesEven, true), (Rounding::TiesAway, false)] {
+        let results = Vec::from_iter(every_numerics(rounding).map(|numerics| {
+            let numerics = Numerics { flushes_subnormals, ..numerics };
+            let mut found = vec![f16::NAN; 6 * n * n];
+            let (product, rest) = found.split_at_mut(n * n);
+            outer_product.run(numerics, &x, &x, product);
+            let functions = [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Max];
+            for (function, to) in functions.into_iter().zip(rest.chunks_mut(n * n)) {
+                function.run(numerics, &views, &x, &x, to);
+            }
+            assert!(!found.iter().any(|y| y.is_nan()), "{numerics:?}");
+            Vec::from_iter(found.into_iter().map(f16::to_bits))
+        }));
+        assert!(results.iter().all(|found| *found == results[0]));
+    }
+}
