@@ -1,6 +1,6 @@
 //! The dashboard's state and layout.
 
-use anetrain_train::{Event, Progress, Sample, Summary, Update};
+use anetrain_train::{Event, Progress, Sample, SaveReason, Summary, Update};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect, Size};
@@ -58,7 +58,8 @@ impl Dashboard {
             }
             Event::Validation(validation) => self.curves.validation(validation),
             Event::Sample(sample) => self.sample = Some(sample.clone()),
-            Event::Saved(saved) => self.saved_step = Some(saved.step),
+            // A run cannot be resumed from its best model.
+            Event::Saved(saved) if saved.reason != SaveReason::Best => self.saved_step = Some(saved.step),
             Event::Warning(warning) => {
                 self.warnings += 1;
                 self.last_warning.clone_from(warning);

@@ -30,12 +30,8 @@ pub fn job_lines(job: &Summary) -> Vec<(&'static str, String)> {
         model += &format!(", {} trained", short_count(job.trainable_parameters));
     }
     let held_out = if job.valid_examples == 0 { "none".into() } else { count(job.valid_examples) };
-    let (examples, kind) = (count(job.train_examples), &job.example_kind);
-    let data = format!(
-        "{}: {examples} {kind}, {} tokens; {held_out} held out",
-        job.data,
-        short_count(job.train_tokens)
-    );
+    let (examples, tokens) = (counted(job.train_examples, &job.example_kind), short_count(job.train_tokens));
+    let data = format!("{}: {examples}, {tokens} tokens; {held_out} held out", job.data);
     let device =
         if job.ranks > 1 { format!("{}, {} ranks", job.device, job.ranks) } else { job.device.clone() };
     vec![
@@ -55,9 +51,14 @@ fn updates(job: &Summary) -> String {
     });
     let batches = if job.grad_accum > 1 { format!("{} × ", job.grad_accum) } else { String::new() };
     let up_to = if job.example_kind == "rows" { "up to " } else { "" };
-    let (batch, kind, length) = (job.batch_size, &job.example_kind, job.seq_len);
-    let kind = kind.strip_suffix('s').filter(|_| batch == 1).unwrap_or(kind);
-    format!("{steps}{epochs}, each {batches}{batch} {kind} of {up_to}{length} tokens")
+    let (batch, length) =
+        (counted(job.batch_size as u64, &job.example_kind), counted(job.seq_len as u64, "tokens"));
+    format!("{steps}{epochs}, each {batches}{batch} of {up_to}{length}")
+}
+
+/// `1 row` or `2,000 rows`.
+fn counted(n: u64, things: &str) -> String {
+    format!("{} {}", count(n), things.strip_suffix('s').filter(|_| n == 1).unwrap_or(things))
 }
 
 /// Labelled lines, aligned.
