@@ -26,6 +26,7 @@ const STAGES: &[(&str, &str)] = &[
     ("data", "data limits"),
     ("display", "display"),
     ("interop", "interop"),
+    ("examples", "examples"),
 ];
 const AT_ONCE: usize = 2;
 

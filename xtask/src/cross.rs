@@ -36,7 +36,7 @@ pub struct Args {
 enum Check {
     /// Lint and link all code and tests for arm64 macOS
     Macos,
-    /// Run the CPU kernels' tests on NEON; needs qemu-user and gcc-aarch64-linux-gnu
+    /// Run the CPU's and the simulator's kernel tests on NEON; needs qemu-user and gcc-aarch64-linux-gnu
     Neon,
 }
 
@@ -53,23 +53,18 @@ pub fn run(args: &Args) -> Result<()> {
 /// The libraries are empty, so every import is left for load time and a misspelt C function goes unnoticed.
 fn macos() -> Result<()> {
     let flags = "-C opt-level=0 -C linker=rust-lld -C link-arg=-undefined -C link-arg=dynamic_lookup";
-    tools::run(
-        tools::cross_cargo()?
-            .args([
-                "build",
-                "--quiet",
-                "--locked",
-                "--workspace",
-                "--all-targets",
-                "--keep-going",
-                "--target",
-                MACOS,
-            ])
-            .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
-            .env("CLIPPY_ARGS", "-Dwarnings")
-            .env("SDKROOT", empty_sdk()?)
-            .env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", flags),
-    )?;
+    let build = tools::cross_cargo()?
+        .args("build --quiet --locked --workspace --all-targets --keep-going --color never".split(' '))
+        .args(["--target", MACOS])
+        .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
+        .env("SDKROOT", empty_sdk()?)
+        .env("CARGO_TARGET_AARCH64_APPLE_DARWIN_RUSTFLAGS", flags)
+        .output()?;
+    // Every warning fails the check. `-D warnings` would too, but would hide those of the crates that come later.
+    let messages = String::from_utf8_lossy(&build.stderr);
+    eprint!("{messages}");
+    ensure!(build.status.success(), "the build for {MACOS} failed");
+    ensure!(!messages.lines().any(|line| line.starts_with("warning")), "clippy has warnings for {MACOS}");
     let binary = fs::read(tools::cross_dir().join(MACOS).join("debug/anetrain"))?;
     let holds = |text: &str| binary.windows(text.len()).any(|window| window == text.as_bytes());
     ensure!(binary.starts_with(&MACH_O_ARM64), "the binary is not for arm64 macOS");
@@ -105,21 +100,16 @@ fn neon() -> Result<()> {
     let libc = fs::canonicalize(libc.trim()).context("install libc6-dev-arm64-cross")?;
     let root = libc.parent().and_then(Path::parent).context("the C library has no root")?;
     let setting = |name: &str| format!("CARGO_TARGET_{}_{name}", ARM_LINUX.to_uppercase().replace('-', "_"));
-    tools::run(
-        tools::cross_cargo()?
-            .args([
-                "test",
-                "--quiet",
-                "--locked",
-                "--package",
-                "anetrain-cpu",
-                "--tests",
-                "--target",
-                ARM_LINUX,
-            ])
-            .env(setting("LINKER"), "aarch64-linux-gnu-gcc")
-            .env(setting("RUNNER"), "qemu-aarch64 -cpu max")
-            .env(setting("RUSTFLAGS"), "-C target-feature=+fp16")
-            .env("QEMU_LD_PREFIX", root),
-    )
+    for tests in ["--package anetrain-cpu --tests", "--package anetrain-ane --lib kernels"] {
+        tools::run(
+            tools::cross_cargo()?
+                .args(["test", "--quiet", "--locked", "--target", ARM_LINUX])
+                .args(tests.split(' '))
+                .env(setting("LINKER"), "aarch64-linux-gnu-gcc")
+                .env(setting("RUNNER"), "qemu-aarch64 -cpu max")
+                .env(setting("RUSTFLAGS"), "-C target-feature=+fp16")
+                .env("QEMU_LD_PREFIX", root),
+        )?;
+    }
+    Ok(())
 }

@@ -25,7 +25,7 @@ const VARIABLE: &str = "ANETRAIN_FIRST_CONTACT";
 const MARK: &str = "anetrain-event:";
 /// The probe compiles in some tens of milliseconds. This leaves room for another program's job ahead of it.
 const PROBE_COMPILE_LIMIT: Duration = Duration::from_secs(60);
-/// By then the same evaluation has worked without a handler.
+/// By then the same evaluation has worked as a plain blocking call.
 const HANDLER_LIMIT: Duration = Duration::from_secs(5);
 
 static CAN_SERVE: AtomicBool = AtomicBool::new(false);
@@ -195,7 +195,7 @@ fn limit(job: &Job, stage: Stage, options: &Options) -> Duration {
     match (stage, job) {
         (Stage::Compile, Job::Probe { .. }) => options.compile_limit.min(PROBE_COMPILE_LIMIT),
         (Stage::Compile, _) => options.compile_limit,
-        (Stage::Handler, _) => options.call_limit.min(HANDLER_LIMIT),
+        (Stage::Handler | Stage::Overlap, _) => options.call_limit.min(HANDLER_LIMIT),
         _ => options.call_limit,
     }
 }

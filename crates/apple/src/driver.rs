@@ -98,8 +98,7 @@ impl Executable for AppleProgram {
             |memories: &[Arc<dyn Memory>]| memories.iter().map(IoSurface::of).collect::<Result<_>>();
         let bindings = Bindings { inputs: surfaces(inputs)?, outputs: surfaces(outputs)? };
         // SAFETY: the seam makes the same demands of our caller.
-        let ticket =
-            unsafe { self.queue.submit(self.loaded.program.clone(), bindings, self.loaded.with_handler) }?;
+        let ticket = unsafe { self.queue.submit(self.loaded.program.clone(), bindings, self.loaded.mode) }?;
         Ok(Box::new(ticket))
     }
 }

@@ -16,7 +16,7 @@ use crate::framework::Framework;
 use crate::host::Host;
 use crate::program::{Notices, Program};
 use crate::store::Store;
-use crate::trial::{Job, Stage, probe_text};
+use crate::trial::{Job, Mode, Stage, probe_text};
 use crate::{Options, Route, lock, patience};
 
 /// What first contact made of a program on a route.
@@ -29,13 +29,21 @@ struct Probe {
 }
 
 impl Probe {
-    fn has_handler(&self) -> bool {
-        self.verdict.is_ok()
+    /// The best way of sending requests that has worked.
+    fn mode(&self) -> Mode {
+        match &self.verdict {
+            Ok(()) => Mode::Overlapped,
+            Err(failure) if failure.stage == Stage::Overlap => Mode::Single,
+            Err(_) => Mode::Blocking,
+        }
     }
 
-    /// Why the route cannot be used. It can do without a completion handler.
+    /// Why the route cannot be used. Blocking calls are enough.
     fn fault(&self) -> Option<&Failure> {
-        self.verdict.as_ref().err().filter(|failure| failure.stage != Stage::Handler)
+        self.verdict
+            .as_ref()
+            .err()
+            .filter(|failure| !matches!(failure.stage, Stage::Handler | Stage::Overlap))
     }
 }
 
@@ -51,7 +59,7 @@ struct Compiler {
 /// A program, ready to run.
 pub(crate) struct Loaded {
     pub program: Arc<Program>,
-    pub with_handler: bool,
+    pub mode: Mode,
     /// Declared last, so that the folder is held until the program is unloaded.
     _source: Folder,
 }
@@ -93,9 +101,7 @@ impl Ladder {
                 self.notify(format!("the Neural Engine is reached through {route}: {}", faults.join("; ")));
             }
             if let Err(failure) = &probe.verdict {
-                self.notify(format!(
-                    "requests go to the Neural Engine without completion handlers: {failure}"
-                ));
+                self.notify(format!("requests go to the Neural Engine one at a time: {failure}"));
             }
             if self.options.launcher.is_none() {
                 let notice = "a crash in the Neural Engine's framework would end this process, because `main` \
@@ -134,13 +140,13 @@ impl Ladder {
         let source = self.store.put(text, weights)?;
         let mut failures: Vec<(Route, Failure)> = Vec::new();
         for (route, probe) in self.probes().filter(|(_, probe)| probe.fault().is_none()) {
-            let with_handler = probe.has_handler();
-            let Err(failure) = self.verdict(route, &source, with_handler) else {
+            let mode = probe.mode();
+            let Err(failure) = self.verdict(route, &source, mode) else {
                 let program = Arc::new(self.load_here(route, source.path().into())?);
                 if !failures.is_empty() {
                     self.notify(format!("one program runs through {route}: {}", list(&failures)));
                 }
-                return Ok(Loaded { program, with_handler, _source: source });
+                return Ok(Loaded { program, mode, _source: source });
             };
             // Both routes end in one compiler, which would only refuse or hang again.
             let is_final =
@@ -170,7 +176,7 @@ impl Ladder {
                     folders.len()
                 ));
             }
-            folders.iter().try_for_each(Folder::remove)?;
+            folders.iter().try_for_each(|folder| self.store.remove(folder))?;
             count += folders.len();
         }
     }
@@ -200,7 +206,7 @@ impl Ladder {
         {
             let _ = self.purge(&source);
         }
-        let _ = source[0].remove();
+        let _ = self.store.remove(&source[0]);
         Probe { findings: report.findings, verdict: report.outcome }
     }
 
@@ -210,9 +216,9 @@ impl Ladder {
     }
 
     /// The remembered verdict, or else a new one.
-    fn verdict(&self, route: Route, source: &Folder, with_handler: bool) -> Verdict {
+    fn verdict(&self, route: Route, source: &Folder, mode: Mode) -> Verdict {
         let hash = source.path().file_name().unwrap_or_default().display();
-        let key = format!("contact-v1/{}/{with_handler}/{hash}", self.host.identity(route));
+        let key = format!("contact-v1/{}/{mode:?}/{hash}", self.host.identity(route));
         if let Some(verdict) =
             self.verdicts.get(&key).and_then(|json| serde_json::from_slice::<Verdict>(&json).ok())
         {
@@ -221,7 +227,7 @@ impl Ladder {
                 ..failure
             });
         }
-        let verdict = self.first_contact(route, source, with_handler)?;
+        let verdict = self.first_contact(route, source, mode)?;
         let remember = || {
             if verdict.as_ref().err().is_none_or(lasts) {
                 self.verdicts.put(&key, &serde_json::to_vec(&verdict)?)?;
@@ -239,7 +245,7 @@ impl Ladder {
         &self,
         route: Route,
         source: &Folder,
-        with_handler: bool,
+        mode: Mode,
     ) -> std::result::Result<Verdict, Failure> {
         let mut compiler = lock(&self.compiler);
         if compiler.is_jammed {
@@ -250,7 +256,7 @@ impl Ladder {
             compiler.resting_since.take().map(|since| self.options.rest.saturating_sub(since.elapsed()));
         thread::sleep(rest.unwrap_or(Duration::ZERO));
 
-        let job = Job::Program { route, source: source.path().into(), with_handler };
+        let job = Job::Program { route, source: source.path().into(), mode };
         let verdict = contact::run(&job, &self.options).outcome;
         let in_compiler =
             |verdict: &Verdict| verdict.as_ref().err().filter(|f| f.stage == Stage::Compile).map(|f| f.kind);

@@ -24,17 +24,22 @@ impl Ports {
     pub fn read(attributes: &Value) -> Result<Self, String> {
         let description = &attributes["ANEFModelDescription"];
         let procedure = whole(&description["kANEFModelProcedureNameToIDMapKey"], "main").unwrap_or(0);
-        let entry = list(description, "ANEFModelProcedures")?
-            .iter()
-            .find(|entry| whole(entry, "ANEFModelProcedureID") == Ok(procedure));
+        let entries = list(description, "ANEFModelProcedures").unwrap_or_default();
+        let entry = entries.iter().find(|entry| whole(entry, "ANEFModelProcedureID") == Ok(procedure));
         let networks = list(attributes, "NetworkStatusList")?;
         let network = networks.iter().find(|network| network["Name"] == "main").or(networks.get(procedure));
-        let (entry, network) =
-            entry.zip(network).ok_or(format!("the model does not describe function {procedure}"))?;
+        let network = network.ok_or(format!("the model does not describe function {procedure}"))?;
         let side = |side: &str| {
-            let names = list(description, &format!("kANEFModel{side}SymbolsArrayKey"))?;
             let layouts = list(network, &format!("Live{side}List"))?;
-            Side::read(list(entry, &format!("ANEFModel{side}SymbolIndexArray"))?, names, layouts)
+            let names = list(description, &format!("kANEFModel{side}SymbolsArrayKey"));
+            let symbols = list(entry.unwrap_or(&Value::Null), &format!("ANEFModel{side}SymbolIndexArray"));
+            if networks.len() > 1 || (symbols.is_ok() && names.is_ok()) {
+                return Side::read(symbols?, names?, layouts);
+            }
+            // With one function, a port's position is its symbol. The probe and the self-check judge the values.
+            let listed = Vec::from_iter(layouts.iter().map(|layout| layout["Name"].clone()));
+            let names = names.unwrap_or(&listed);
+            Side::read(&Vec::from_iter((0..names.len()).map(Value::from)), names, layouts)
         };
         Ok(Self { procedure, inputs: side("Input")?, outputs: side("Output")? })
     }
@@ -135,6 +140,22 @@ mod tests {
         assert_eq!((procedure, inputs.symbols, outputs.symbols), (1, vec![1, 2], vec![1]));
         let port = |name, width| Port::new(name, Element::Fp16, [1, 2, 3, width], 64);
         assert_eq!((inputs.ports, outputs.ports), (vec![port("a", 40), port("b", 33)], vec![port("y", 64)]));
+    }
+
+    #[test]
+    fn one_function_needs_no_description() {
+        let mut attributes = attributes();
+        let names = |attributes: &Value| {
+            let inputs = Ports::read(attributes)?.inputs;
+            assert_eq!(inputs.symbols, [0, 1]);
+            Ok::<_, String>(Vec::from_iter(inputs.ports.into_iter().map(|port| port.name)).join(" "))
+        };
+        attributes["ANEFModelDescription"] = json!({ "kANEFModelInputSymbolsArrayKey": ["a", "b"] });
+        assert!(names(&attributes).is_err(), "with two functions the symbols cannot be guessed");
+        attributes["NetworkStatusList"].as_array_mut().unwrap().remove(0);
+        assert_eq!(names(&attributes).unwrap(), "a b");
+        attributes["ANEFModelDescription"].take();
+        assert_eq!(names(&attributes).unwrap(), "b a");
     }
 
     #[test]

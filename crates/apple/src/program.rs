@@ -18,7 +18,7 @@ use crate::objc::{NIL, describe, made, number};
 use crate::pace::Pace;
 use crate::ports::{Ports, Side};
 use crate::surface::IoSurface;
-use crate::trial::{Event, Stage};
+use crate::trial::{Event, Mode, Stage};
 
 /// What the user should be told.
 pub(crate) type Notices = Arc<Mutex<Vec<String>>>;
@@ -114,11 +114,12 @@ impl Program {
     ///
     /// # Safety
     /// Each surface is as large as its port, and the host keeps off all of them meanwhile.
-    pub unsafe fn evaluate(&self, bindings: &Bindings, with_handler: bool) -> Result<(), String> {
+    pub unsafe fn evaluate(&self, bindings: &Bindings, mode: Mode) -> Result<(), String> {
         let start = Instant::now();
         autoreleasepool(|_| {
             let request = self.request(bindings)?;
-            let completion = (with_handler && self.framework.has_handler()).then(|| set_handler(&request));
+            let completion =
+                (mode != Mode::Blocking && self.framework.has_handler()).then(|| set_handler(&request));
             let resident = self.resident.read().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: this is a request, and the caller keeps the host away until this function returns.
             unsafe { resident.model.evaluate(&request) }?;

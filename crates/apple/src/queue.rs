@@ -15,6 +15,7 @@ use anetrain_ane::{Error, Result};
 
 use crate::program::{Bindings, Program};
 use crate::surface::IoSurface;
+use crate::trial::Mode;
 use crate::{lock, patience};
 
 /// Two hide the host's share of a dispatch, and more are reported to add nothing.
@@ -34,7 +35,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     waiting: VecDeque<Job>,
-    running: [Option<Bindings>; LANES],
+    running: [Option<(Bindings, Mode)>; LANES],
     finished: u64,
     is_closed: bool,
     /// An evaluation never finished, so nothing more is sent.
@@ -44,7 +45,7 @@ struct State {
 struct Job {
     program: Arc<Program>,
     bindings: Bindings,
-    with_handler: bool,
+    mode: Mode,
     outcome: Sender<Result<()>>,
 }
 
@@ -66,19 +67,14 @@ impl Queue {
 
     /// # Safety
     /// Each surface is as large as its port, and the host keeps off all of them until the request has been waited for.
-    pub unsafe fn submit(
-        &self,
-        program: Arc<Program>,
-        bindings: Bindings,
-        with_handler: bool,
-    ) -> Result<Ticket> {
+    pub unsafe fn submit(&self, program: Arc<Program>, bindings: Bindings, mode: Mode) -> Result<Ticket> {
         let (outcome, receiver) = mpsc::channel();
         let outputs = bindings.outputs.clone();
         let mut state = lock(&self.shared.state);
         if state.is_stuck {
             return Err(Error::Evaluate(self.shared.stuck()));
         }
-        state.waiting.push_back(Job { program, bindings, with_handler, outcome });
+        state.waiting.push_back(Job { program, bindings, mode, outcome });
         self.shared.changed.notify_one();
         Ok(Ticket { shared: self.shared.clone(), outcome: Mutex::new(receiver), outputs })
     }
@@ -97,9 +93,9 @@ impl Drop for Queue {
 
 impl Shared {
     fn serve(&self, lane: usize) {
-        while let Some(Job { program, bindings, with_handler, outcome }) = self.next(lane) {
+        while let Some(Job { program, bindings, mode, outcome }) = self.next(lane) {
             // SAFETY: the submitter keeps the host away until it hears the outcome, or abandons the outputs.
-            let result = unsafe { program.evaluate(&bindings, with_handler) };
+            let result = unsafe { program.evaluate(&bindings, mode) };
             // Let go first, so that what the waiter drops next is freed at once.
             drop((program, bindings));
             let mut state = lock(&self.state);
@@ -116,7 +112,7 @@ impl Shared {
         let mut state =
             self.changed.wait_while(lock(&self.state), is_idle).unwrap_or_else(PoisonError::into_inner);
         let job = state.can_start().then(|| state.waiting.pop_front()).flatten()?;
-        state.running[lane] = Some(job.bindings.clone());
+        state.running[lane] = Some((job.bindings.clone(), job.mode));
         if state.can_start() {
             self.changed.notify_one();
         }
@@ -134,12 +130,11 @@ impl State {
             let mut used = other.inputs.iter().chain(&other.outputs);
             used.any(|surface| writer.outputs.iter().any(|output| Arc::ptr_eq(output, surface)))
         };
-        self.waiting.front().is_some_and(|Job { bindings, .. }| {
-            !self
-                .running
-                .iter()
-                .flatten()
-                .any(|other| writes_into(other, bindings) || writes_into(bindings, other))
+        self.waiting.front().is_some_and(|Job { bindings, mode, .. }| {
+            self.running.iter().flatten().all(|(other, other_mode)| {
+                let may_overlap = (*mode, *other_mode) == (Mode::Overlapped, Mode::Overlapped);
+                may_overlap && !writes_into(other, bindings) && !writes_into(bindings, other)
+            })
         })
     }
 }

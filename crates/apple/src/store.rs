@@ -16,8 +16,9 @@ use crate::folder::Folder;
 /// The name carries the layout's version.
 const PROGRAMS: &str = "programs-v1";
 pub(crate) const TEXT_FILE: &str = "model.mil";
-/// An empty file whose time is that of the last use.
-const USED_FILE: &str = "used";
+/// The extension of an empty file whose time is that of the last use. It lies beside the folder and not in it,
+/// because macOS 27 is strict about what a program's folder holds.
+const USED: &str = "used";
 const LIMIT_BYTES: u64 = 1 << 30;
 pub(crate) const MODEL_PATH: &str = "@model_path/";
 
@@ -30,7 +31,7 @@ pub(crate) fn weight_file(text: &str) -> std::result::Result<Option<&str>, Strin
         return Err(format!("it names two weight files, `{name}` and `{other}`, and one is the limit (R16)"));
     }
     let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    if !is_inside || ["", TEXT_FILE, USED_FILE].iter().any(|taken| name.eq_ignore_ascii_case(taken)) {
+    if !is_inside || name.is_empty() || name.eq_ignore_ascii_case(TEXT_FILE) {
         return Err(format!("`{MODEL_PATH}{name}` is not a place for a weight file"));
     }
     Ok(Some(name))
@@ -66,13 +67,19 @@ impl Store {
             let folder = Folder::shared(&self.root.join(hash))?;
             folder.write(TEXT_FILE, text.as_bytes())?;
             weights.map_or(Ok(()), |(name, bytes)| folder.write(name, bytes))?;
-            File::create(folder.path().join(USED_FILE))?.set_modified(SystemTime::now())?;
+            File::create(folder.path().with_extension(USED))?.set_modified(SystemTime::now())?;
             io::Result::Ok(folder)
         };
         write().map_err(|error| {
             let root = self.root.display();
             Error::Load(format!("cannot write to {root}: {error}; ANETRAIN_CACHE names another folder"))
         })
+    }
+
+    pub fn remove(&self, folder: &Folder) -> io::Result<()> {
+        // A process that was killed in `put` has left none.
+        let _ = fs::remove_file(folder.path().with_extension(USED));
+        folder.remove()
     }
 
     pub fn usage(&self) -> io::Result<CacheUsage> {
@@ -100,7 +107,7 @@ impl Store {
         };
         let folders = listing.flatten().filter(|item| item.file_type().is_ok_and(|kind| kind.is_dir()));
         let describe = |path: PathBuf| {
-            let used = fs::metadata(path.join(USED_FILE)).and_then(|file| file.modified()).ok();
+            let used = fs::metadata(path.with_extension(USED)).and_then(|file| file.modified()).ok();
             Entry { bytes: bytes_in(&path), used, path }
         };
         Ok(folders.map(|item| describe(item.path())).collect())
@@ -138,6 +145,7 @@ mod tests {
             store.put(text, Some(b"weights")).unwrap();
             assert_eq!(fs::read_to_string(folder.join("model.mil")).unwrap(), text);
             assert_eq!(fs::read(folder.join("w/w.bin")).unwrap(), b"weights");
+            assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
             fs::write(folder.join("w/w.bin"), "weighs").unwrap();
         }
     }

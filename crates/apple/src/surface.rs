@@ -29,13 +29,16 @@ unsafe impl RefEncode for Opaque {
 }
 
 #[cfg_attr(target_vendor = "apple", link(name = "IOSurface", kind = "framework"))]
-#[cfg_attr(target_vendor = "apple", link(name = "CoreFoundation", kind = "framework"))]
 unsafe extern "C-unwind" {
     fn IOSurfaceCreate(properties: &AnyObject) -> Option<NonNull<Opaque>>;
     fn IOSurfaceGetBaseAddress(surface: NonNull<Opaque>) -> *mut u8;
     fn IOSurfaceGetAllocSize(surface: NonNull<Opaque>) -> usize;
     fn IOSurfaceLock(surface: NonNull<Opaque>, options: u32, seed: *mut u32) -> i32;
     fn IOSurfaceUnlock(surface: NonNull<Opaque>, options: u32, seed: *mut u32) -> i32;
+}
+
+#[cfg_attr(target_vendor = "apple", link(name = "CoreFoundation", kind = "framework"))]
+unsafe extern "C-unwind" {
     fn CFRelease(object: NonNull<Opaque>);
 }
 

@@ -1,8 +1,8 @@
 //! The work that is done at first contact. It runs in the child process, and reports as it goes.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::{fmt, slice};
+use std::sync::{Arc, Barrier};
+use std::{fmt, slice, thread};
 
 use anetrain_ane::driver::{Access, Finding, Memory};
 use anetrain_ane::{Error, Port};
@@ -23,10 +23,10 @@ const COLUMNS: usize = 128;
 /// What the child is to do. Each path is a folder of the store.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Job {
-    /// Verify the route's methods, run the [`probe_text`] and check its values, without and with a handler.
+    /// Verify the route's methods, run the [`probe_text`] and check its values in each [`Mode`].
     Probe { route: Route, source: PathBuf },
     /// Compile and load the program, and evaluate it once.
-    Program { route: Route, source: PathBuf, with_handler: bool },
+    Program { route: Route, source: PathBuf, mode: Mode },
     /// Make the system forget these programs, on both routes.
     Purge { sources: Vec<PathBuf> },
 }
@@ -39,6 +39,7 @@ pub(crate) enum Stage {
     Load,
     Evaluate,
     Handler,
+    Overlap,
     Unload,
 }
 
@@ -50,9 +51,21 @@ impl fmt::Display for Stage {
             Self::Load => "loading",
             Self::Evaluate => "evaluating",
             Self::Handler => "evaluating with a completion handler",
+            Self::Overlap => "evaluating two requests at once",
             Self::Unload => "unloading",
         })
     }
+}
+
+/// How requests are sent. Each needs all that the one before it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Mode {
+    /// One at a time, with no completion handler.
+    Blocking,
+    /// One at a time, with a handler.
+    Single,
+    /// Two at a time, from two threads, with handlers.
+    Overlapped,
 }
 
 /// What the child says.
@@ -80,9 +93,7 @@ impl Job {
     pub fn perform(&self, report: &dyn Fn(Event)) {
         let outcome = match self {
             Self::Probe { route, source } => probe(*route, source, report),
-            Self::Program { route, source, with_handler } => {
-                try_program(*route, source, *with_handler, report)
-            }
+            Self::Program { route, source, mode } => try_program(*route, source, *mode, report),
             Self::Purge { sources } => {
                 let frameworks =
                     Route::ALL.into_iter().filter_map(|route| Framework::open(route, &drop).ok());
@@ -101,18 +112,13 @@ fn purge(framework: Framework, source: &Path) {
     }
 }
 
-fn try_program(
-    route: Route,
-    source: &Path,
-    with_handler: bool,
-    report: &dyn Fn(Event),
-) -> Result<(), String> {
+fn try_program(route: Route, source: &Path, mode: Mode, report: &dyn Fn(Event)) -> Result<(), String> {
     let framework = Framework::open(route, &drop)?;
     let program = Program::load(framework, source, Notices::default(), report)?;
     report(Event::Stage(Stage::Evaluate));
     let bindings = allocate(framework, &program).map_err(|error| error.to_string())?;
     // SAFETY: the surfaces were made for these ports, and nothing else has them.
-    let evaluate = || unsafe { program.evaluate(&bindings, with_handler) };
+    let evaluate = || unsafe { program.evaluate(&bindings, mode) };
     // One passing error should not cost a program its place on the device.
     evaluate().or_else(|_| evaluate())?;
     report(Event::Stage(Stage::Unload));
@@ -126,12 +132,14 @@ fn probe(route: Route, source: &Path, report: &dyn Fn(Event)) -> Result<(), Stri
     report(Event::Finding(Finding { topic, name, expected, observed, ok: true }));
     let outcome = Program::load(framework, source, Notices::default(), report).and_then(|program| {
         report(Event::Stage(Stage::Evaluate));
-        check_product(framework, &program, false)?;
+        check_product(framework, &program, Mode::Blocking)?;
         report(Event::Stage(Stage::Handler));
         if !framework.has_handler() {
             return Err("requests take none on this system".into());
         }
-        check_product(framework, &program, true)?;
+        check_product(framework, &program, Mode::Single)?;
+        report(Event::Stage(Stage::Overlap));
+        check_product(framework, &program, Mode::Overlapped)?;
         report(Event::Stage(Stage::Unload));
         Ok(())
     });
@@ -140,7 +148,7 @@ fn probe(route: Route, source: &Path, report: &dyn Fn(Event)) -> Result<(), Stri
 }
 
 /// Multiplies small whole numbers, whose sums are exact in fp16 in any order.
-fn check_product(framework: Framework, program: &Program, with_handler: bool) -> Result<(), String> {
+fn check_product(framework: Framework, program: &Program, mode: Mode) -> Result<(), String> {
     let x = Vec::from_iter((0..ROWS * INNER).map(|index| (index % 7) as f32 - 2.0));
     let y = Vec::from_iter((0..INNER * COLUMNS).map(|index| (index % 5) as f32 - 1.0));
     let sum =
@@ -150,24 +158,38 @@ fn check_product(framework: Framework, program: &Program, with_handler: bool) ->
     let ([_, _], [output]) = (&program.ports.inputs.ports[..], &program.ports.outputs.ports[..]) else {
         return Err("the model reports other ports than the program has".into());
     };
-    let bindings = allocate(framework, program).map_err(|error| error.to_string())?;
-    for (port, surface) in program.ports.inputs.ports.iter().zip(&bindings.inputs) {
-        let values = if port.name == "i000" { &x } else { &y };
-        if port.elements() != values.len() {
-            return Err(format!("the model reports the shape {:?} for `{}`", port.shape, port.name));
+    let (threads, rounds) = if mode == Mode::Overlapped { (2, 8) } else { (1, 1) };
+    let prepare = |_| {
+        let bindings = allocate(framework, program).map_err(|error| error.to_string())?;
+        for (port, surface) in program.ports.inputs.ports.iter().zip(&bindings.inputs) {
+            let values = if port.name == "i000" { &x } else { &y };
+            if port.elements() != values.len() {
+                return Err(format!("the model reports the shape {:?} for `{}`", port.shape, port.name));
+            }
+            with_bytes(surface, |bytes| port.pack(values, bytes))?;
         }
-        with_bytes(surface, |bytes| port.pack(values, bytes))?;
-    }
-    // SAFETY: the surfaces were made for these ports, and nothing else has them.
-    unsafe { program.evaluate(&bindings, with_handler) }?;
-    let observed = with_bytes(&bindings.outputs[0], |bytes| output.unpack(bytes))?;
-    // Near enough is good enough: the question is whether the route works, and not how the chip rounds.
-    let right =
-        expected.iter().zip(&observed).filter(|(expected, observed)| (*expected - *observed).abs() < 0.5);
-    match expected.len() - right.count() {
-        0 => Ok(()),
-        wrong => Err(format!("{wrong} of the {} values of a small matrix product are wrong", expected.len())),
-    }
+        Ok(bindings)
+    };
+    let (sets, start) = ((0..threads).map(prepare).collect::<Result<Vec<_>, _>>()?, Barrier::new(threads));
+    let check = |bindings: &Bindings| {
+        start.wait();
+        // SAFETY: the surfaces were made for these ports, and only this thread has them.
+        (0..rounds).try_for_each(|_| unsafe { program.evaluate(bindings, mode) })?;
+        let observed = with_bytes(&bindings.outputs[0], |bytes| output.unpack(bytes))?;
+        // The question is whether the route works, and not how the chip rounds.
+        let right =
+            expected.iter().zip(&observed).filter(|(expected, observed)| (*expected - *observed).abs() < 0.5);
+        match expected.len() - right.count() {
+            0 => Ok(()),
+            wrong => {
+                Err(format!("{wrong} of the {} values of a small matrix product are wrong", expected.len()))
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let checks = Vec::from_iter(sets.iter().map(|bindings| scope.spawn(|| check(bindings))));
+        checks.into_iter().try_for_each(|check| check.join().unwrap_or_else(|_| Err("it panicked".into())))
+    })
 }
 
 fn allocate(framework: Framework, program: &Program) -> Result<Bindings, Error> {

@@ -97,11 +97,15 @@ pub enum Interface {
 
 /// A call in the life of a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub enum Step {
+    /// Compiling it.
     Compile,
+    /// Loading it.
     Load,
+    /// Any evaluation.
     Evaluate,
+    /// An evaluation while another is in flight.
+    Overlap,
 }
 
 /// How a call goes wrong.

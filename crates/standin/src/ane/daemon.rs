@@ -126,6 +126,11 @@ impl Drop for Model {
 impl Loaded {
     /// Stages whatever goes wrong with this evaluation. `Ok(true)` means that it is to be skipped.
     pub fn suffer(&self, system: &System) -> Outcome<bool> {
+        if let Some(effect) = system.trouble(Step::Overlap, self.interface, &self.text) {
+            // Time for another request to arrive.
+            thread::sleep(Duration::from_millis(30));
+            suffer(system, (self.in_flight.load(Ordering::SeqCst) > 1).then_some(effect))?;
+        }
         let effect = system.trouble(Step::Evaluate, self.interface, &self.text);
         thread::sleep(Duration::from_millis(self.delay_ms.load(Ordering::Relaxed)));
         if let Some(Effect::Slow(delay_ms)) = effect {

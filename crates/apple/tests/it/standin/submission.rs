@@ -1,7 +1,7 @@
 //! Requests in flight, however completion handlers behave.
 
 use anetrain_ane::{Error, Surface};
-use anetrain_standin::{Config, Effect, Handler, Step};
+use anetrain_standin::{Config, Effect, Handler, Step, Trouble};
 
 use super::*;
 
@@ -21,12 +21,15 @@ fn values(program: &Program, surface: &Surface) -> Vec<f32> {
     program.outputs()[0].unpack(&surface.read().unwrap())
 }
 
-/// Runs `test` on each route with each kind of handler that works, and with none.
-fn on_each_mac(test: impl Fn(&Mac, &Device)) {
-    let handlers = [Handler::ReturnsEarly, Handler::Blocks, Handler::Late];
-    let configs = handlers.map(|handler| Config { handler, ..Config::default() });
+/// A Mac with each kind of handler that works, and last one with none.
+fn macs() -> [Config; 4] {
+    let with = |handler| Config { handler, ..Config::default() };
     let without = Config { missing: vec!["setCompletionHandler:".into()], ..Config::default() };
-    for config in configs.iter().chain([&without]) {
+    [with(Handler::ReturnsEarly), with(Handler::Blocks), with(Handler::Late), without]
+}
+
+fn on_each_route(configs: &[Config], test: impl Fn(&Mac, &Device)) {
+    for config in configs {
         for (route, _) in ROUTES {
             let mac = Mac::boot(config.clone());
             test(&mac, &open(&mac, Some(route)));
@@ -36,8 +39,21 @@ fn on_each_mac(test: impl Fn(&Mac, &Device)) {
 }
 
 #[test]
+fn where_two_requests_at_once_crash_they_go_one_at_a_time() {
+    on_each_route(&[Config::with(Trouble::new(Step::Overlap, Effect::Crash))], |mac, device| {
+        assert_says(device.take_notices().join("\n"), &["one at a time", "two requests at once crashed"]);
+        let (program, w, x) = doubling(device);
+        let outputs = new_outputs::<3>(&program);
+        let pending = outputs.each_ref().map(|y| program.submit(&[&w, &x], &[y]).unwrap());
+        pending.into_iter().for_each(|request| request.wait().unwrap());
+        outputs.iter().for_each(|y| assert_eq!(values(&program, y), scaled(ramp(), 2.0)));
+        assert_eq!(mac.census().most_in_flight, 1);
+    });
+}
+
+#[test]
 fn two_requests_are_in_flight_and_no_more() {
-    on_each_mac(|mac, device| {
+    on_each_route(&macs()[..3], |mac, device| {
         let (program, w, x) = doubling(device);
         let outputs = new_outputs::<4>(&program);
         mac.strike_next(Step::Evaluate, Effect::Hang);
@@ -52,7 +68,7 @@ fn two_requests_are_in_flight_and_no_more() {
 
 #[test]
 fn a_chain_of_requests_runs_in_order() {
-    on_each_mac(|mac, device| {
+    on_each_route(&macs(), |mac, device| {
         let (program, w, x) = doubling(device);
         let [y] = new_outputs(&program);
         let pair = [&x, &y];
@@ -65,7 +81,7 @@ fn a_chain_of_requests_runs_in_order() {
 
 #[test]
 fn a_failed_evaluation_gives_its_reason_and_the_next_works() {
-    on_each_mac(|mac, device| {
+    on_each_route(&macs(), |mac, device| {
         let program = device.load(&product("y"), None).unwrap();
         for (effect, reason) in
             [(Effect::Error("status=0x1d".into()), "status=0x1d"), (Effect::Mute, "no reason")]
@@ -86,7 +102,7 @@ fn a_handler_that_is_never_called_is_not_used() {
     options.call_limit = 2 * SHORT_LIMIT;
     let device = anetrain_apple::open(options).unwrap();
     assert_eq!(device.info().route, "_ANEClient");
-    assert_says(device.take_notices().join("\n"), &["without completion handlers", "hung"]);
+    assert_says(device.take_notices().join("\n"), &["one at a time", "completion handler hung"]);
     try_product(&device, "y").unwrap();
     drop(device);
     mac.assert_clean();
