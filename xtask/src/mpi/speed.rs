@@ -23,7 +23,7 @@ fn train(dir: &Path, ranks: usize, flags: &str) -> Result<Job> {
 pub fn scaling(dir: &Path) -> Result<()> {
     let speed = |ranks| -> Result<f64> {
         let job =
-            train(dir, ranks, "--model stories15m --batch-size 4 --seq-len 256 --grad-accum 4 --steps 4")?;
+            train(dir, ranks, "--model stories15m --batch-size 4 --seq-len 256 --grad-accum 8 --steps 3")?;
         // The first update also touches every page for the first time.
         let steps = compare::records(&job.folder(), "loss")?.split_off(1);
         let total = |key| steps.iter().filter_map(|step| step[key].as_f64()).sum::<f64>();
