@@ -17,7 +17,8 @@ const KNOWN_RULES: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
 
-const SLOTS: usize = 1 << 17;
+/// 4 MB a thread. A larger table would go on filling, and memory growing, through hundreds of megabytes of text.
+const SLOTS: usize = 1 << 15;
 const KEY_BYTES: usize = 46;
 const MAX_IDS: usize = 20;
 /// A word is tokenized behind this, so that it does not count as the start of a text.
