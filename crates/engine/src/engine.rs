@@ -358,11 +358,10 @@ impl Engine {
                 Err(Halt::Failed(error)) => return Err(error),
                 Err(Halt::Reweighed) => pair = false,
                 Err(Halt::StepDown(refusal)) => {
-                    self.ladder.bar(
-                        refusal,
-                        &mut self.state,
-                        self.accelerator.as_ref().expect("only a device's work steps down"),
-                    );
+                    let accelerator = self.accelerator.as_mut().expect("only a device's work steps down");
+                    // A request that never finished may still write to its surfaces.
+                    accelerator.pools = Default::default();
+                    self.ladder.bar(refusal, &mut self.state, accelerator);
                     self.outdate_plans();
                 }
                 Err(Halt::NotFinite) => {

@@ -144,6 +144,28 @@ fn a_crashing_or_hanging_compiler_ends_in_a_report_and_a_step_down() {
 }
 
 #[test]
+fn a_run_whose_device_hangs_goes_on_with_the_cpu() {
+    let mac = Mac::boot(Config::default());
+    let mut options = options(&mac, None);
+    options.call_limit = 2 * SHORT_LIMIT;
+    let mut run = Run::new(Some(anetrain_apple::open(options).unwrap()), &[24]);
+    for step in 0..5 {
+        if step == 2 {
+            mac.strike_next(Step::Evaluate, Effect::Hang);
+        }
+        run.update(2);
+    }
+    assert_says(run.notices(), &["did not answer", "steps down to the CPU", "\n0.0 % of the matrix FLOPs"]);
+    assert_close_to_the_cpu(&run);
+    drop(run);
+    mac.release_hung_calls();
+    while !mac.census().objects.is_empty() {
+        std::thread::yield_now();
+    }
+    mac.assert_clean();
+}
+
+#[test]
 fn five_hundred_updates_of_mixed_lengths_leave_everything_flat() {
     for (route, _) in ROUTES {
         let mac = Mac::boot(Config::default());
