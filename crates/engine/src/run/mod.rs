@@ -2,6 +2,7 @@
 
 pub(crate) mod audit;
 mod dispatch;
+mod dither;
 mod head;
 pub(crate) mod lane;
 mod pack;

@@ -7,6 +7,7 @@ use anetrain_graph::Data;
 use half::f16;
 use rayon::prelude::*;
 
+use super::dither::round_master;
 use crate::layout::{Layout, Window};
 
 /// The fewest elements that are worth another thread.
@@ -94,17 +95,23 @@ impl<'a> Part<'a> {
             .with_min_len(self.rows_per_share());
         let row = |scratch: &mut Vec<f32>, (row, out): (usize, &mut [f16])| {
             let span = self.layout.rows.source(row).and_then(|index| self.span(index));
-            self.pack_row(values.get(span.unwrap_or_default(), scratch), scale, out)
+            let span = span.unwrap_or_default();
+            let master = matches!(values, Values::Stored(Data::F32(_))).then_some(span.start);
+            self.pack_row(values.get(span, scratch), master, scale, out)
         };
         rows.enumerate().map_init(Vec::new, row).reduce(|| 0.0, f32::max)
     }
 
-    /// Writes one row, and returns its largest true magnitude.
-    pub fn pack_row(&self, row: &[f32], scale: f32, out: &mut [f16]) -> f32 {
+    /// Writes one row, and returns its largest true magnitude. `master` is the row's offset in its parameter,
+    /// if it is a row of master weights.
+    pub fn pack_row(&self, row: &[f32], master: Option<usize>, scale: f32, out: &mut [f16]) -> f32 {
         let cols = self.layout.cols.merged();
         for (run, at) in cols.runs(row.len()) {
             let (used, padding) = out[at..][..cols.stride].split_at_mut(run.len());
-            to_f16(&row[run], scale, used);
+            match master {
+                Some(offset) => round_master(&row[run.clone()], offset + run.start, scale, used),
+                None => to_f16(&row[run], scale, used),
+            }
             padding.fill(f16::ZERO);
         }
         peak(row)

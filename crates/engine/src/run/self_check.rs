@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::audit::{self, Operand};
 use super::dispatch::watch;
+use super::dither::mix;
 use super::pack::{Part, Values};
 use super::programs::Bound;
 use super::{Accelerator, Halt, MAX_TRIES, blame};
@@ -206,10 +207,7 @@ fn vector_size(graph: &Graph, roles: &[Role], vector: ValueId) -> f32 {
     }
 }
 
-/// Uniform with variance one, from SplitMix64's finaliser.
+/// Uniform with variance one.
 fn noise(index: u64) -> f32 {
-    let mut bits = index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0) * 3f32.sqrt()
+    ((mix(index) >> 40) as f32 / (1 << 23) as f32 - 1.0) * 3f32.sqrt()
 }

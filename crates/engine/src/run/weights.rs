@@ -96,7 +96,7 @@ impl Weights {
                 data.read(row * key.window.width + key.window.cols.start, &mut values);
                 let out = &mut surface.halves_mut()
                     [key.layout.rows.place(row - key.window.rows.start) * width..][..width];
-                *peak = peak.max(part.pack_row(&values, power_of_two(exponent), out));
+                *peak = peak.max(part.pack_row(&values, None, power_of_two(exponent), out));
                 self.bytes_written += 2 * width as u64;
             }
         }
@@ -128,14 +128,14 @@ impl Weights {
                     .map(|values| values[span.clone()].par_chunks_mut(rows * width));
                 let stored = surface.halves_mut()[at * stride..].par_chunks_mut(rows * stride);
                 let pieces = w.zip(g[span.clone()].par_chunks(rows * width)).zip(m.zip(v)).zip(stored);
-                let peaks =
-                    pieces.with_min_len(SHARE.div_ceil(rows * width)).map(|(((w, g), (m, v)), stored)| {
-                        adamw.apply(w, g, m, v);
-                        w.chunks(width)
-                            .zip(stored.chunks_mut(stride))
-                            .map(|(row, out)| part.pack_row(row, scale, out))
-                            .fold(0.0, f32::max)
-                    });
+                let pieces = pieces.with_min_len(SHARE.div_ceil(rows * width)).enumerate();
+                let peaks = pieces.map(|(piece, (((w, g), (m, v)), stored))| {
+                    adamw.apply(w, g, m, v);
+                    let offsets = (span.start + piece * rows * width..).step_by(width);
+                    let rows = w.chunks(width).zip(offsets).zip(stored.chunks_mut(stride));
+                    rows.map(|((row, offset), out)| part.pack_row(row, Some(offset), scale, out))
+                        .fold(0.0, f32::max)
+                });
                 *peak = peak.max(peaks.reduce(|| 0.0, f32::max));
                 done = span.end;
             }

@@ -164,3 +164,32 @@ fn saved_scales_continue_a_run_bit_for_bit() {
         (train(start(), Scales::default(), 0..4).0, train(start(), Scales::default(), 0..2));
     assert!(unbroken.into_parts().eq(train(half, scales, 2..4).0.into_parts()));
 }
+
+#[test]
+fn an_update_below_the_last_place_of_fp16_still_shows() {
+    let (rows, cols, lr) = (64, 1024, 1e-4);
+    let mut params = Params::default();
+    let w = params.insert(
+        "w",
+        &[rows, cols],
+        Data::F32(Vec::from_iter((0..rows * cols).map(|at| [1.5, -1.5][at % 2]))),
+        true,
+    );
+    let b = Builder::new(params.schema());
+    let y = b.input("x", &[1, cols]).linear(b.param("w")).sum();
+    b.output("y", y);
+    b.backward(y, Keep);
+    let mut engine = Engine::new(params, Some(simulator(&[])), Options::default());
+    let (id, feed) = (engine.load(b.finish()).unwrap(), [("x", Input::Real(&[1.0; 1024]))]);
+    assert_eq!(engine.run(id, &feed).unwrap().get("y"), [0.0]);
+
+    // Each weight falls by `lr`, which is a tenth of the distance to the next fp16 number.
+    let adamw = AdamW { lr, beta1: 0.9, beta2: 0.95, eps: 1e-8, weight_decay: 0.0, step: 1, grad_scale: 1.0 };
+    engine.update(w, &adamw, &mut vec![0.0; rows * cols], &mut vec![0.0; rows * cols]).unwrap();
+    assert_close(
+        "y",
+        engine.run(id, &feed).unwrap().get("y"),
+        &[-f64::from(lr) * (rows * cols) as f64],
+        0.05,
+    );
+}
