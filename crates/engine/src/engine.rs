@@ -158,7 +158,7 @@ impl Engine {
     /// # Panics
     /// If the parameter is frozen, or the moments are not of its size.
     pub fn update(&mut self, id: ParamId, adamw: &AdamW, m: &mut [f32], v: &mut [f32]) -> Result<()> {
-        let (State { params, gradients, weights, counters, trace, .. }, start) =
+        let (State { params, gradients, weights, scales, counters, trace, .. }, start) =
             (&mut self.state, Instant::now());
         let info = params.schema().info(id);
         assert!(
@@ -166,6 +166,7 @@ impl Engine {
             "{} is frozen, or its moments do not fit",
             info.name
         );
+        scales.updated = true;
         let values = params.f32_mut(id).expect("trainable parameters are held in f32");
         let (is_small, mut update) = (values.len() <= SMALL_PARAMETER, || {
             weights.update(id, adamw, [values, m, v], gradients.get(id))

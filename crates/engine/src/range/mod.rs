@@ -24,6 +24,8 @@ pub struct Scales {
     pub(crate) stepped_down: BTreeSet<String>,
     /// The exponent at which a gradient last went to the device.
     pub(crate) gradient: Option<i32>,
+    /// Whether the optimizer has run, after which trainable weights are rounded with dither.
+    pub(crate) updated: bool,
 }
 
 impl Scales {

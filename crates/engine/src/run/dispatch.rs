@@ -97,12 +97,10 @@ impl<'a> Lane<'a> {
             let exponent = input.exponent.value(&self.knobs);
             let (surface, peak) = match (&input.source, &spec.content) {
                 (Source::Weight(key), _) => {
-                    let replica = state.weights.get(
-                        &accelerator.device,
-                        key,
-                        state.params.data(key.param),
-                        exponent,
-                    )?;
+                    let data = state.params.data(key.param);
+                    let updated = state.scales.updated && state.params.schema().info(key.param).trainable;
+                    let values = if updated { Values::Updated(data) } else { Values::Stored(data) };
+                    let replica = state.weights.get(&accelerator.device, key, values, exponent)?;
                     (&replica.surface, replica.peak)
                 }
                 (&Source::Table { slot, value, fill: true }, Content::Table(table, _)) => {

@@ -3,6 +3,7 @@
 //! A checkpoint's 16-bit weights lie on fp16's grid, and a fine-tune's first updates are smaller than half its
 //! step. Rounded to the nearest, they would all vanish. Here a weight goes up or down in proportion to its place
 //! between its neighbours. The choice depends only on its position, so that a resumed run makes the same one.
+//! This doubles the variance of the error, so weights that have had no update are rounded to the nearest.
 
 use anetrain_cpu::to_f16;
 use half::f16;

@@ -18,6 +18,8 @@ pub(super) const SHARE: usize = 1 << 15;
 pub(super) enum Values<'a> {
     Real(&'a [f32]),
     Stored(&'a Data),
+    /// Master weights that the optimizer has moved, whose rounding is dithered.
+    Updated(&'a Data),
 }
 
 impl<'a> Values<'a> {
@@ -27,8 +29,8 @@ impl<'a> Values<'a> {
     {
         match self {
             Self::Real(values) => &values[range],
-            Self::Stored(Data::F32(values)) => &values[range],
-            Self::Stored(data) => {
+            Self::Stored(Data::F32(values)) | Self::Updated(Data::F32(values)) => &values[range],
+            Self::Stored(data) | Self::Updated(data) => {
                 scratch.resize(range.len(), 0.0);
                 data.read(range.start, scratch);
                 scratch
@@ -96,14 +98,14 @@ impl<'a> Part<'a> {
         let row = |scratch: &mut Vec<f32>, (row, out): (usize, &mut [f16])| {
             let span = self.layout.rows.source(row).and_then(|index| self.span(index));
             let span = span.unwrap_or_default();
-            let master = matches!(values, Values::Stored(Data::F32(_))).then_some(span.start);
+            let master = matches!(values, Values::Updated(_)).then_some(span.start);
             self.pack_row(values.get(span, scratch), master, scale, out)
         };
         rows.enumerate().map_init(Vec::new, row).reduce(|| 0.0, f32::max)
     }
 
     /// Writes one row, and returns its largest true magnitude. `master` is the row's offset in its parameter,
-    /// if it is a row of master weights.
+    /// if it is a row of [`Values::Updated`].
     pub fn pack_row(&self, row: &[f32], master: Option<usize>, scale: f32, out: &mut [f16]) -> f32 {
         let cols = self.layout.cols.merged();
         for (run, at) in cols.runs(row.len()) {

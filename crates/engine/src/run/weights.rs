@@ -17,6 +17,7 @@ pub(super) struct Replica {
     pub surface: Surface,
     /// The exponent of its contents, unless they are out of date.
     exponent: Option<i32>,
+    dithered: bool,
     /// The largest true magnitude.
     pub peak: f32,
 }
@@ -29,12 +30,12 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    /// The copy for `key`, written first unless it is up to date at this exponent.
+    /// The copy for `key`, written first unless it is up to date at this exponent and with this rounding.
     pub(super) fn get(
         &mut self,
         device: &Device,
         key: &WeightKey,
-        data: &Data,
+        values: Values<'_>,
         exponent: i32,
     ) -> Result<&Replica> {
         let replicas = self.replicas.entry(key.param).or_default();
@@ -44,18 +45,19 @@ impl Weights {
                 key: key.clone(),
                 surface: device.surface(surface_bytes(key.bytes()))?,
                 exponent: None,
+                dithered: false,
                 peak: 0.0,
             });
         }
-        let replica = &mut replicas[index];
-        if replica.exponent != Some(exponent) {
+        let (replica, dithered) = (&mut replicas[index], matches!(values, Values::Updated(_)));
+        if (replica.exponent, replica.dithered) != (Some(exponent), dithered) {
             let (part, mut surface) = (Part::new(key.layout, &key.window), replica.surface.write()?);
             if key.int8 {
-                part.pack_int8(Values::Stored(data), &mut surface);
+                part.pack_int8(values, &mut surface);
             } else {
-                replica.peak = part.pack(Values::Stored(data), power_of_two(exponent), surface.halves_mut());
+                replica.peak = part.pack(values, power_of_two(exponent), surface.halves_mut());
             }
-            replica.exponent = Some(exponent);
+            (replica.exponent, replica.dithered) = (Some(exponent), dithered);
             self.bytes_written += key.bytes() as u64;
         }
         Ok(replica)
@@ -84,7 +86,9 @@ impl Weights {
 
     /// Brings the copies of some rows up to date. Negative rows are skipped.
     pub(super) fn refresh_rows(&mut self, param: ParamId, data: &Data, rows: &[i32]) -> Result<()> {
-        for Replica { key, surface, exponent, peak } in self.replicas.get_mut(&param).into_iter().flatten() {
+        for Replica { key, surface, exponent, peak, .. } in
+            self.replicas.get_mut(&param).into_iter().flatten()
+        {
             let Some(exponent) = *exponent else { continue };
             let (part, width) = (Part::new(key.layout, &key.window), key.layout.cols.physical());
             let (mut surface, mut values) = (surface.write()?, vec![0.0; key.window.cols.len()]);
@@ -112,14 +116,16 @@ impl Weights {
         g: &[f32],
     ) -> Result<()> {
         let mut done = 0;
-        for Replica { key, surface, exponent, peak } in self.replicas.get_mut(&param).into_iter().flatten() {
+        for Replica { key, surface, exponent, dithered, peak } in
+            self.replicas.get_mut(&param).into_iter().flatten()
+        {
             let (window, width) = (&key.window, key.window.width);
             // Copies that tile the rows in order take part in the pass. Any other is rewritten when it is needed.
             *exponent = exponent.filter(|_| window.cols.len() == width && window.rows.start * width == done);
             let Some(scale) = exponent.map(power_of_two) else { continue };
             let (part, stride, mut surface) =
                 (Part::new(key.layout, window), key.layout.cols.physical(), surface.write()?);
-            *peak = 0.0;
+            (*dithered, *peak) = (true, 0.0);
             for (run, at) in key.layout.rows.runs(window.rows.len()) {
                 let span = done..done + run.len() * width;
                 // A few rows at a time: enough to repay a call, and few enough to stay in the cache.
