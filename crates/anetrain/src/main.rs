@@ -1,6 +1,6 @@
 //! The `anetrain` command.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod cli;
 

@@ -1,11 +1,12 @@
-//! Ctrl-C and SIGTERM, for commands that have something to finish first.
+//! Ctrl-C, SIGTERM and a closed terminal, for commands that have something to finish first.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
 
@@ -22,7 +23,8 @@ static CANCELLED: AtomicBool = AtomicBool::new(false);
 ///
 /// SIGUSR1 counts too, as it is the signal that `mpirun` passes on without killing its ranks.
 pub fn watch() -> anyhow::Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1]).context("cannot watch for Ctrl-C")?;
+    let watched = [SIGINT, SIGTERM, SIGUSR1].into_iter().chain((!ignores_hangups()).then_some(SIGHUP));
+    let mut signals = Signals::new(watched).context("cannot watch for Ctrl-C")?;
     let watcher = move || {
         let mut raised_at = Instant::now();
         for signal in &mut signals {
@@ -46,6 +48,17 @@ pub fn watch() -> anyhow::Result<()> {
     };
     std::thread::Builder::new().name("signals".into()).spawn(watcher).context("cannot watch for Ctrl-C")?;
     Ok(())
+}
+
+/// Whether the process was started to outlive its terminal, as `nohup` does.
+#[allow(unsafe_code)]
+fn ignores_hangups() -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: without a new action this only reads the present one into `action`, which is valid when zeroed too.
+    unsafe {
+        libc::sigaction(SIGHUP, std::ptr::null(), action.as_mut_ptr()) == 0
+            && action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// A flag that the first signal sets. A Ctrl-C while it is set ends the process at once.

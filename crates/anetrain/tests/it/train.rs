@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -30,6 +30,11 @@ fn updates(run: &Path) -> Vec<Value> {
     let text = fs::read_to_string(run.join("metrics.jsonl")).unwrap();
     let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     lines.filter(|line| line.get("loss").is_some()).collect()
+}
+
+fn signal(child: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 #[test]
@@ -64,9 +69,7 @@ fn a_signal_saves_and_the_resume_uses_the_saved_device() {
         command(&dir, &line.split(' ').collect::<Vec<_>>()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     lines.find(|line| line.starts_with("step 2/")).unwrap();
-    assert!(
-        Command::new("sh").args(["-c", &format!("kill -TERM {}", child.id())]).status().unwrap().success()
-    );
+    signal(&child, "TERM");
     assert!(lines.last().unwrap().ends_with("anetrain train --resume run"));
     assert_eq!(child.wait().unwrap().code(), Some(130));
 
@@ -76,6 +79,34 @@ fn a_signal_saves_and_the_resume_uses_the_saved_device() {
     let weights = |out: &str| fs::read(dir.path().join(out).join("model.safetensors")).unwrap();
     assert!(weights("run") == weights("whole"));
     run(&dir, "train --resume run --batch-size 3").fails(1, "--batch-size has changed from 2 to 3");
+}
+
+#[test]
+fn a_closed_terminal_saves_the_run_and_under_nohup_does_not_stop_it() {
+    let dir = folder();
+    // Children get the default action for a signal that is caught here, even if the tests run under `nohup`.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default()).unwrap();
+    let hang_up = |before: &str, flags: &str| {
+        let mut child = Command::new("sh")
+            .args(["-c", &format!("{before} exec \"$@\""), "sh", env!("CARGO_BIN_EXE_anetrain")])
+            .args(format!("{JOB} --device cpu --log-every 1 {flags}").split(' '))
+            .current_dir(&dir)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        lines.find(|line| line.starts_with("step 2/")).unwrap();
+        signal(&child, "HUP");
+        drop(lines);
+        child.wait().unwrap().code()
+    };
+    assert_eq!(hang_up("trap '' HUP;", "--out whole --steps 1000"), Some(0));
+    assert_eq!(updates(&dir.path().join("whole")).len(), 1000);
+
+    assert_eq!(hang_up("", "--out run --steps 100000"), Some(130));
+    let steps = updates(&dir.path().join("run")).len();
+    assert!(dir.path().join(format!("run/state/step-{steps:08}.ckpt")).is_file());
 }
 
 #[test]
