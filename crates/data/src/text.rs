@@ -133,7 +133,8 @@ fn find_cut(tokenizer: &Tokenizer, text: &str) -> Result<Cut> {
 impl Piece {
     /// Ends this piece near its end, and returns the next.
     fn split_off(&mut self, tokenizer: &Tokenizer) -> Result<Self> {
-        let Cut { at, resume, borrowed } = find_cut(tokenizer, &self.text)?;
+        // On a thread of the pool, as each thread that tokenizes fills a cache in the `tokenizers` crate.
+        let Cut { at, resume, borrowed } = rayon::scope(|_| find_cut(tokenizer, &self.text))?;
         let next = Self { opening: Vec::new(), text: self.text[resume..].to_owned(), borrowed };
         self.text.truncate(at);
         Ok(next)

@@ -17,7 +17,7 @@ const KNOWN_RULES: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
 
-/// 4 MB a thread. A larger table would go on filling, and memory growing, through hundreds of megabytes of text.
+/// 4 MB a thread, however much text there is.
 const SLOTS: usize = 1 << 15;
 const KEY_BYTES: usize = 46;
 const MAX_IDS: usize = 20;
@@ -32,6 +32,8 @@ struct Slot {
     ids: [u32; MAX_IDS],
 }
 
+const EMPTY: Slot = Slot { key: [0; KEY_BYTES], key_len: 0, id_count: 0, ids: [0; MAX_IDS] };
+
 pub(super) struct Words {
     anchor_ids: usize,
     /// The bytes after which not to cut. SentencePiece starts afresh after an added token, with a space of its own.
@@ -41,11 +43,7 @@ pub(super) struct Words {
 }
 
 /// A table of fixed size in which a new word replaces whichever had its place.
-struct Cache {
-    /// For each hash, one more than an index into `slots`. Memory is touched only as words come.
-    places: Vec<u32>,
-    slots: Vec<Slot>,
-}
+struct Cache(Vec<Slot>);
 
 impl Words {
     pub fn new<'a>(
@@ -84,7 +82,7 @@ impl Words {
     pub fn encode(&self, inner: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
         let pool = || self.pool.lock().unwrap_or_else(PoisonError::into_inner);
         let idle = pool().pop();
-        let mut cache = idle.unwrap_or_else(|| Cache { places: vec![0; SLOTS], slots: Vec::new() });
+        let mut cache = idle.unwrap_or_else(|| Cache(vec![EMPTY; SLOTS]));
         let mut ids = Vec::with_capacity(text.len() / 3);
         let (bytes, mut start) = (text.as_bytes(), 0);
         for end in 1..=bytes.len() {
@@ -110,7 +108,7 @@ impl Words {
 
 impl Cache {
     fn get(&self, word: &str) -> Option<&[u32]> {
-        let slot = self.slots.get(self.places[place(word)].checked_sub(1)? as usize)?;
+        let slot = &self.0[place(word)];
         (&slot.key[..slot.key_len as usize] == word.as_bytes()).then(|| &slot.ids[..slot.id_count as usize])
     }
 
@@ -118,21 +116,10 @@ impl Cache {
         if word.len() > KEY_BYTES || ids.len() > MAX_IDS {
             return;
         }
-        let mut slot = Slot {
-            key: [0; KEY_BYTES],
-            key_len: word.len() as u8,
-            id_count: ids.len() as u8,
-            ids: [0; MAX_IDS],
-        };
+        let slot = &mut self.0[place(word)];
+        (slot.key_len, slot.id_count) = (word.len() as u8, ids.len() as u8);
         slot.key[..word.len()].copy_from_slice(word.as_bytes());
         slot.ids[..ids.len()].copy_from_slice(ids);
-        match &mut self.places[place(word)] {
-            place @ 0 => {
-                self.slots.push(slot);
-                *place = self.slots.len() as u32;
-            }
-            place => self.slots[*place as usize - 1] = slot,
-        }
     }
 }
 
