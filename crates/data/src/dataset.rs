@@ -99,6 +99,7 @@ impl Dataset {
                 ));
             }
         };
+        options.tokenizer.into_iter().for_each(Tokenizer::free_caches);
         Ok(Self { range: 0..prepared.summary.examples as usize, shared: Arc::new(prepared) })
     }
 

@@ -14,6 +14,8 @@ use crate::{Error, Opened, Result, Shape, frozen, system, units};
 const PROCESS_BYTES: u64 = 16 << 20;
 /// A tokenizer's tables, for each of its tokens.
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 600;
+/// What tokenizing leaves with each thread: the `tokenizers` crate's cache, and the allocator's spare pages.
+const TOKENIZER_BYTES_PER_THREAD: u64 = 5 << 20;
 /// A step holds each token as an example's id and mark, and as a packed id, position and target.
 const BATCH_BYTES_PER_TOKEN: u64 = 17;
 
@@ -100,14 +102,14 @@ pub(crate) fn training_graph(
 }
 
 fn beside_the_engine(opened: &Opened, schema: &Schema, shape: &Shape, packing: Packing<'_>) -> u64 {
-    let tokenizer = opened.tokenizer.as_ref().map_or(0, |tokenizer| tokenizer.vocab_size() as u64);
+    let tokenizer = opened.tokenizer.as_ref().map_or(0, |tokenizer| {
+        tokenizer.vocab_size() as u64 * TOKENIZER_BYTES_PER_TOKEN
+            + rayon::current_num_threads() as u64 * TOKENIZER_BYTES_PER_THREAD
+    });
     let tokens = (shape.examples() * packing.longest(shape)) as u64;
     // Two moments, and among several ranks a copy of the gradients on their way to the others.
     let copies = if packing.ranks > 1 { 3 } else { 2 };
-    PROCESS_BYTES
-        + tokenizer * TOKENIZER_BYTES_PER_TOKEN
-        + tokens * BATCH_BYTES_PER_TOKEN
-        + copies * 4 * trainable_elements(schema)
+    PROCESS_BYTES + tokenizer + tokens * BATCH_BYTES_PER_TOKEN + copies * 4 * trainable_elements(schema)
 }
 
 pub(crate) fn trainable_elements(schema: &Schema) -> u64 {

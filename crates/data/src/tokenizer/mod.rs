@@ -92,6 +92,11 @@ impl Tokenizer {
         }
     }
 
+    /// Gives back the memory that speeds up a corpus.
+    pub(crate) fn free_caches(&self) {
+        self.core.words.iter().for_each(words::Words::free_caches);
+    }
+
     /// The ids of `text` as the start of a sequence: after one start token, if the tokenizer adds one.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let ids = self.encode(text)?;

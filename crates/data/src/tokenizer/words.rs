@@ -104,6 +104,10 @@ impl Words {
         pool().push(cache);
         Ok(ids)
     }
+
+    pub fn free_caches(&self) {
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    }
 }
 
 impl Cache {
