@@ -77,12 +77,13 @@ pub(crate) enum Verdict {
 }
 
 /// Judges a dispatch from its tensors, in the order in which they were computed. It may turn the knobs
-/// `inputs`, which scale an input of this dispatch, and `weights`.
+/// `inputs`, which scale an input of this dispatch, and `weights`. `has_overflowed` lasts over the tries of one dispatch.
 pub(crate) fn review(
     mut watches: Vec<Watch<'_>>,
     inputs: &[usize],
     weights: &[usize],
     knobs: &mut [i32],
+    has_overflowed: &mut bool,
 ) -> Verdict {
     // Whatever came after an overflow is meaningless, and may even read as zero.
     let overflow = watches.iter().position(|watch| watch.overflowed);
@@ -98,7 +99,9 @@ pub(crate) fn review(
     watches.iter_mut().filter(|watch| watch.follows(inputs)).for_each(|watch| watch.scaled = true);
     let was = highest(&watches, knobs);
     rebalance(&watches, inputs, knobs);
-    let starved = was < SCALED_LEVEL - SLACK && highest(&watches, knobs) > was + SLACK;
+    *has_overflowed |= overflow.is_some();
+    // What is faint just below a scale that overflowed is a sum of large terms that cancel, and cannot be raised.
+    let starved = !*has_overflowed && was < SCALED_LEVEL - SLACK && highest(&watches, knobs) > was + SLACK;
 
     let uneasy = |w: &Watch<'_>| w.level(knobs) >= TIGHT || w.level(knobs) < w.floor - SLACK;
     if watches.iter().any(uneasy) {
@@ -161,7 +164,7 @@ mod tests {
             Watch::of_input(&w, peaks[1], true, &knobs),
             Watch::of_output(&y, peaks[2], &knobs),
         ];
-        (review(watches.into_iter().flatten().collect(), inputs, weights, &mut knobs), knobs)
+        (review(watches.into_iter().flatten().collect(), inputs, weights, &mut knobs, &mut false), knobs)
     }
 
     #[test]

@@ -167,6 +167,7 @@ impl<'a> Lane<'a> {
     ) -> Result<(), Halt> {
         let (site, kernel) = self.site(index);
         let step_down = |reason: &str| Halt::StepDown(Refusal::of_site(site, kernel, reason.to_owned()));
+        let mut has_overflowed = false;
         for tries in 1.. {
             let (Flight { started, bound, peaks, since }, start) = (flight, Instant::now());
             let outcome =
@@ -176,7 +177,7 @@ impl<'a> Lane<'a> {
             outcome.map_err(|error| blame(error, |reason| Refusal::of_kernel(kernel, reason)))?;
 
             let start = Instant::now();
-            match self.judge_ranges(index, &bound, &peaks, state)? {
+            match self.judge_ranges(index, &bound, &peaks, &mut has_overflowed, state)? {
                 Verdict::Accept => {
                     self.take_results(index, state)?;
                     state.trace.span(HOST, start, || format!("convert results: {}", site.label));
@@ -199,6 +200,7 @@ impl<'a> Lane<'a> {
         index: usize,
         bound: &Bound,
         peaks: &[f32],
+        has_overflowed: &mut bool,
         state: &mut State,
     ) -> Result<Verdict, Halt> {
         let (site, kernel) = self.site(index);
@@ -219,7 +221,7 @@ impl<'a> Lane<'a> {
         }
         let (mut turned, free) =
             (self.knobs.clone(), Vec::from_iter(site.input_knobs.iter().map(|&(knob, _)| knob)));
-        let verdict = review(watches, &free, &site.weight_knobs, &mut turned);
+        let verdict = review(watches, &free, &site.weight_knobs, &mut turned, has_overflowed);
         for (number, &(knob, port)) in
             site.input_knobs.iter().enumerate().filter(|&(_, &(_, port))| peaks[port] > 0.0)
         {

@@ -93,6 +93,7 @@ fn try_out(
         outputs: kernel.outputs.iter().map(|port| surface(port.bytes())).collect::<Result<_, _>>()?,
     };
     let mut knobs = vec![0; kernel.variables];
+    let mut has_overflowed = false;
     for _ in 0..MAX_TRIES {
         let mut watches = Vec::new();
         for ((port, exponent), surface) in kernel.inputs.iter().zip(&inputs).zip(&bound.inputs) {
@@ -134,7 +135,7 @@ fn try_out(
             watches.extend(watch(&kernel.outputs[port], &outputs[port], &bound.outputs[port], &knobs)?);
         }
         let exponents: Vec<i32> = outputs.iter().map(|exponent| exponent.value(&knobs)).collect();
-        match review(watches, &free(false), &free(true), &mut knobs) {
+        match review(watches, &free(false), &free(true), &mut knobs, &mut has_overflowed) {
             Verdict::Accept => {
                 // Where fp16 and f32 round to different whole numbers, the error is a whole step.
                 let rounds =

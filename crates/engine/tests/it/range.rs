@@ -44,6 +44,23 @@ fn an_overflow_that_cancels_to_zero_is_seen() {
 }
 
 #[test]
+fn a_result_that_is_faint_because_large_terms_cancel_stays_on_the_device() {
+    let mut params = Params::default();
+    params.insert("w", &[2, 32], Data::F32(vec![0.25; 64]), true);
+    // Two rows that are nearly the same have opposite targets, as in data that a model has learnt by heart.
+    let x = [[1.0; 32], [1.0 + 1.0 / 256.0; 32]].concat();
+    let feed = [("x", Input::Real(&x)), ("targets", Input::Index(&[0, 1]))];
+    let b = Builder::new(params.schema());
+    b.backward(b.input("x", &[2, 32]).head_loss(b.param("w"), b.indices("targets", &[2])), Keep);
+    let mut engine = Engine::new(params, Some(simulator(&[])), Options::default());
+    let id = engine.load(b.finish()).unwrap();
+    // The first run teaches the engine a scale at which the terms of the second overflow.
+    (0..2).for_each(|_| drop(engine.run(id, &feed).unwrap()));
+    assert_eq!(engine.take_notices(), []);
+    assert_eq!(engine.gradient(ParamId(0)), [[1.0 / 512.0; 32], [-1.0 / 512.0; 32]].concat());
+}
+
+#[test]
 fn huge_and_tiny_weights_are_rescaled() {
     let cases: [(Net, &[(&str, f32)]); 5] = [
         (
