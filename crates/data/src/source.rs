@@ -98,6 +98,11 @@ impl Source {
         Ok(Self { train: Files::new(path, vec![file], Vec::new())?, valid: None })
     }
 
+    /// The files to score: the validation files if there are any, or else all.
+    pub fn into_scored(self) -> Files {
+        self.valid.unwrap_or(self.train)
+    }
+
     fn in_folder(folder: &Path) -> Result<Self> {
         let (mut found, mut ignored) = (Vec::new(), Vec::new());
         walk(folder, 0, &mut found, &mut ignored)?;

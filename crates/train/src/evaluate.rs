@@ -76,7 +76,7 @@ impl Evaluation {
         if found.valid.is_some() {
             watch.notice(format!("scoring the validation files of {}", self.data.display()));
         }
-        let files = found.valid.unwrap_or(found.train);
+        let files = found.into_scored();
         let mut opened = self.source.open_watched(watch)?;
         let trained_with = || Record::read(Path::new(&self.source.model)).ok()?.settings.shape.seq_len;
         let usual = opened.default_seq_len(files.kind() == Kind::Rows);

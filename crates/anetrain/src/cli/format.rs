@@ -13,6 +13,11 @@ pub fn count(n: u64) -> String {
     text
 }
 
+/// `1 row` or `2,000 rows`.
+pub fn counted(n: u64, things: &str) -> String {
+    format!("{} {}", count(n), things.strip_suffix('s').filter(|_| n == 1).unwrap_or(things))
+}
+
 /// `135 M`, to three figures.
 pub fn short_count(n: u64) -> String {
     scaled(n, ["", " k", " M", " B", " T"])

@@ -123,8 +123,7 @@ fn valid_files(settings: &Settings, beside: Option<Files>, watch: &mut Watch<'_>
         }
         return Ok(beside.filter(|_| settings.valid_fraction.is_none()));
     };
-    let found = Source::find(path)?;
-    Ok(Some(found.valid.unwrap_or(found.train)))
+    Ok(Some(Source::find(path)?.into_scored()))
 }
 
 fn hold_out(

@@ -69,13 +69,7 @@ struct Sample {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let view = &mut View::tasks();
     let source = args.input.find()?;
-    let valid = args
-        .valid
-        .as_ref()
-        .map(Source::find)
-        .transpose()?
-        .map(|found| found.valid.unwrap_or(found.train))
-        .or(source.valid);
+    let valid = args.valid.as_ref().map(Source::find).transpose()?.map(Source::into_scored).or(source.valid);
     let (model, tokenizer) = args.vocabulary.open(view)?;
     let (tokenizer, vocab_size) = settle_vocabulary(args, model.as_ref(), tokenizer, &source.train, view)?;
     let is_rows = source.train.kind() == Kind::Rows;

@@ -2,7 +2,7 @@
 
 use anetrain_train::{Progress, Sample, Saved, Summary, Unit, Update, Validation};
 
-use crate::cli::format::{bytes, count, duration, number, short_count};
+use crate::cli::format::{bytes, count, counted, duration, number, short_count};
 
 /// The job, as labelled lines.
 pub fn summary(job: &Summary) -> Vec<(&'static str, String)> {
@@ -54,11 +54,6 @@ fn updates(job: &Summary) -> String {
     let (batch, length) =
         (counted(job.batch_size as u64, &job.example_kind), counted(job.seq_len as u64, "tokens"));
     format!("{steps}{epochs}, each {batches}{batch} of {up_to}{length}")
-}
-
-/// `1 row` or `2,000 rows`.
-fn counted(n: u64, things: &str) -> String {
-    format!("{} {}", count(n), things.strip_suffix('s').filter(|_| n == 1).unwrap_or(things))
 }
 
 /// Labelled lines, aligned.

@@ -13,7 +13,7 @@ use anyhow::Context;
 use serde_json::json;
 
 use super::exit::{interrupted, usage};
-use super::format::{count, duration};
+use super::format::{count, counted, duration};
 use super::progress::{self, View};
 use super::{device, interrupt, output, shape, source};
 
@@ -174,10 +174,9 @@ fn describe(outcome: &Outcome) -> String {
     let loss =
         |name: &str, loss: Option<f64>| loss.map_or(String::new(), |loss| format!(", {name} {loss:.4}"));
     format!(
-        "{}: {} update{} on {} tokens in {}{}{}",
+        "{}: {} on {} tokens in {}{}{}",
         outcome.out.display(),
-        count(outcome.steps),
-        if outcome.steps == 1 { "" } else { "s" },
+        counted(outcome.steps, "updates"),
         count(outcome.tokens),
         duration(outcome.elapsed_s),
         loss("loss", outcome.loss),
